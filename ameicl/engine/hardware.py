@@ -1,0 +1,39 @@
+"""The device, its fastest dtype, and the process's memory allocator."""
+
+import ctypes
+import platform
+
+import torch
+
+from ameicl.errors import InputError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def default_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def resolve_dtype(dtype: str, device: str) -> str:
+    """`auto` is the fastest dtype that the device runs natively."""
+    if dtype != "auto":
+        if dtype not in DTYPES:
+            raise InputError(f"unknown dtype {dtype!r}; choose auto, {', '.join(DTYPES)}")
+        return dtype
+    if device == "cpu":
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return "bfloat16" if native else "float32"
+    if device != "mps" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bfloat16"
+    return "float16"
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping each layer's activations, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 512 << 20)

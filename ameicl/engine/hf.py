@@ -1,0 +1,144 @@
+"""The Hugging Face engine: clean scores and robustness directions from one forward pass."""
+
+import gc
+import importlib.util
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from ameicl.engine import fuse, hardware
+from ameicl.engine.base import Engine, ModelInfo
+from ameicl.engine.checkpoint import Checkpoint, context_window, loading
+from ameicl.engine.encoding import Encoder
+from ameicl.engine.job import Job, Readings, unpack
+from ameicl.engine.packed import PackedPath
+from ameicl.engine.probe import PROBE_TEXT, Probe, length_limit
+from ameicl.engine.readout import Readout
+from ameicl.engine.trunk import Trunk, upload
+from ameicl.engine.unpacked import UnpackedPath
+from ameicl.errors import EngineError, InputError
+from ameicl.kernels import REFERENCE, triton_kernels
+
+_CPU_PASS_TOKENS = 2048
+_GPU_PASS_TOKENS = 16384
+_FEWEST_PASS_TOKENS = 64
+
+
+class HFEngine(Engine):
+    """Takes over `model`: its layers are swapped for faster ones in place."""
+
+    has_hidden_states = True
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        info: ModelInfo | None = None,
+        *,
+        packed: bool = True,
+        pass_tokens: int | None = None,
+        cache_bytes: int = 1 << 30,
+    ) -> None:
+        self.encoder = Encoder(tokenizer)
+        self._trunk = trunk = Trunk(model.eval())
+        self.info = info or ModelInfo(
+            type(model).__name__,
+            "in memory",
+            str(model.dtype).removeprefix("torch."),
+            context_window(model.config),
+            len(trunk.head.weight),
+        )
+        on_cpu = trunk.device.type == "cpu"
+        if on_cpu:
+            hardware.keep_freed_memory()
+        pass_tokens = pass_tokens or (_CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS)
+        self.batch_tokens = 8 * pass_tokens
+        self._gram = lru_cache(4)(
+            lambda labels: trunk.head.gram(upload(np.array(labels), trunk.head.weight.device))
+        )
+        self._plain = UnpackedPath(trunk, pass_tokens, reuse=False)
+        with loading(self.info.model):
+            self._path = self._choose_path(packed, pass_tokens, cache_bytes)
+        fast = self._path if isinstance(self._path, PackedPath) else None
+        self._kernels = fast.kernels if fast else REFERENCE
+        self._longest_shared = length_limit(trunk.config, fast.windows if fast else None)
+        self.name = f"hf ({self._path.name}, {trunk.device.type}, {self.info.dtype})"
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, dtype: str, device: str, **options: Any) -> "HFEngine":
+        """`device` may be `auto`, which spreads the model over all GPUs."""
+        with loading(checkpoint.name):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                checkpoint.name,
+                dtype=hardware.DTYPES[dtype],
+                output_loading_info=True,
+                **({} if device == "cpu" else {"device_map": device}),
+                **checkpoint.options,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{checkpoint.name} lacks weights of a causal model: {missing[0]}")
+        return cls(model, checkpoint.tokenizer, checkpoint.info(dtype), **options)
+
+    def _choose_path(
+        self, packed: bool, pass_tokens: int, cache_bytes: int
+    ) -> PackedPath | UnpackedPath:
+        trunk, model = self._trunk, self._trunk.model
+        probe = Probe(trunk, unpack(self.encoder.start(self.encoder.encode(PROBE_TEXT))))
+        if not probe.head_matches():
+            raise InputError(f"the output head of {self.info.model} is of an unsupported kind")
+        if not probe.is_causal():
+            raise InputError(f"{self.info.model} is not a causal language model")
+        # Layers that accelerate moves between devices must stay the objects that it hooked.
+        fusable = len(set(getattr(model, "hf_device_map", {}).values())) <= 1
+        head = model.get_output_embeddings()
+        if fusable:
+            fuse.fuse(model, head)
+        kernels = [REFERENCE] if packed else []
+        if packed and trunk.device.type == "cuda" and importlib.util.find_spec("triton"):
+            kernels.insert(0, triton_kernels())
+        candidates: list[PackedPath | UnpackedPath] = [
+            *(PackedPath(trunk, each, pass_tokens, cache_bytes) for each in kernels),
+            UnpackedPath(trunk, pass_tokens, reuse=True),
+            self._plain,
+        ]
+        path = next((path for path in candidates if probe.passes(path)), None)
+        if fusable and isinstance(path, PackedPath):
+            fuse.skip_unscored_rows(model, head, lambda: probe.run(path), len(path.windows))
+        if path is None or not probe.passes(path):
+            raise EngineError(f"no scoring path matches the forward pass of {self.info.model}")
+        return path
+
+    def _path_for(self, readout: Readout) -> PackedPath | UnpackedPath:
+        return self._path if readout.trie.depth.max() < self._longest_shared else self._plain
+
+    def _cost(self, job: Job) -> int:
+        readout = Readout(job)
+        return self._path_for(readout).cost(readout.trie, readout.wanted)
+
+    @torch.inference_mode()
+    def _run(self, job: Job) -> Readings:
+        readout = Readout(job)
+        path = self._path_for(readout)
+        while True:
+            try:
+                states = path.hidden_states(readout.trie, readout.wanted, job.keep)
+                return readout.read(states, self._trunk.head, self._kernels, self._gram)
+            except (torch.OutOfMemoryError, MemoryError):
+                if path.pass_tokens <= _FEWEST_PASS_TOKENS:
+                    raise EngineError(f"{self.info.model} ran out of memory") from None
+            path.pass_tokens //= 2
+            self.forget_prefixes()
+
+    def forget_prefixes(self) -> None:
+        if isinstance(self._path, PackedPath):
+            self._path.cache.clear()
+
+    def close(self) -> None:
+        for name in ("_path", "_plain", "_gram", "_trunk"):
+            self.__dict__.pop(name, None)
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,54 @@
+"""A linear layer with its activation and gate, run as one oneDNN call where a CPU allows."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Keyed by oneDNN's (post-op, algorithm).
+IDENTITY = ("none", "")
+ACTIVATIONS: dict[tuple[str, str], Callable[[Tensor], Tensor]] = {
+    IDENTITY: lambda x: x,
+    ("gelu", "none"): F.gelu,
+    ("gelu", "tanh"): partial(F.gelu, approximate="tanh"),
+    ("swish", ""): F.silu,
+    ("relu", ""): F.relu,
+}
+
+
+def can_prepack(weight: Tensor) -> bool:
+    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
+
+
+class Linear(nn.Module):
+    """`activation(x @ weight.T + bias)`. On a CPU the weight is reordered once, not per call."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: tuple[str, str] = IDENTITY
+    ) -> None:
+        super().__init__()
+        self.prepacked = can_prepack(weight)
+        weight = weight.detach()
+        if self.prepacked:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
+        self.weight = weight
+        self.bias = None if bias is None else bias.detach().clone()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.prepacked:
+            return ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias))
+        name, algorithm = self.activation
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, name, [], algorithm)
+
+    def times(self, x: Tensor, gate: Tensor) -> Tensor:
+        """`self(x) * gate`, for a layer without an activation."""
+        if not self.prepacked:
+            return self(x).mul_(gate)
+        return torch.ops.mkldnn._linear_pointwise.binary(x, gate, self.weight, self.bias, "mul")
