@@ -4,13 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.job import Ids, Job, Labels, Readings, length
 from ameicl.errors import EngineError, InputError
+
+if TYPE_CHECKING:
+    from ameicl.engine.factory import EngineSpec
 
 # Ids that are spelled out in full at one time (4 bytes each), however large the request.
 _SLICE_TOKENS = 1 << 24
@@ -39,6 +42,7 @@ class Engine(ABC):
     name: str  # which engine and path run, in words
     info: ModelInfo
     encoder: Encoder
+    spec: "EngineSpec | None" = None  # how `load_engine` loaded it
     has_hidden_states = False  # robustness directions need them
     batch_tokens = 8192  # a job of this many computed tokens keeps the engine busy
 
@@ -48,7 +52,7 @@ class Engine(ABC):
 
     def cost(self, job: Job) -> int:
         """Tokens that `run` computes at most."""
-        return sum(self._cost(job.take(calls)) for calls in _slices(job)) if len(job) else 0
+        return sum(self._cost(job.take(calls)) for calls in job.slices(_SLICE_TOKENS))
 
     def _cost(self, job: Job) -> int:
         return job.necessary_tokens()
@@ -85,7 +89,8 @@ class Engine(ABC):
         self.check(job)
         if not len(job):
             return Readings({"logprobs": np.zeros((0, 0))})
-        readings = Readings.merge([(calls, self._run(job.take(calls))) for calls in _slices(job)])
+        parts = [(calls, self._run(job.take(calls))) for calls in job.slices(_SLICE_TOKENS)]
+        readings = Readings.merge(parts)
         if any(np.isnan(array).any() for array in readings.arrays.values()):
             raise EngineError(
                 f"{self.info.model} gave NaN in {self.info.dtype}; try the dtype float32"
@@ -150,13 +155,3 @@ class Engine(ABC):
             sum(part.computed_tokens for part in parts),
             sum(part.cached_tokens for part in parts),
         )
-
-
-def _slices(job: Job) -> Iterator[range]:
-    start = size = 0
-    for call, (context, labels) in enumerate(zip(job.contexts, job.labels, strict=True)):
-        if size > _SLICE_TOKENS:
-            yield range(start, call)
-            start, size = call, 0
-        size += length(context) * len(labels.paths)
-    yield range(start, len(job))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
@@ -24,7 +25,7 @@ def loading(model: str) -> Iterator[None]:
     verbosity = transformers_logging.get_verbosity()
     bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
-    if bars and _is_local(model):  # a download keeps its progress bar
+    if bars and has_local_weights(model):  # a download keeps its progress bar
         transformers_logging.disable_progress_bar()
     try:
         yield
@@ -42,12 +43,13 @@ def loading(model: str) -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-def _is_local(model: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
+def has_local_weights(model: str) -> bool:
+    files = ("model.safetensors", "pytorch_model.bin")
+    names = [*files, *(f"{name}.index.json" for name in files)]
     try:
-        names = ("model.safetensors", "model.safetensors.index.json")
-        return Path(model).is_dir() or any(try_to_load_from_cache(model, name) for name in names)
+        if Path(model).is_dir():
+            return any((Path(model) / name).exists() for name in names)
+        return any(isinstance(try_to_load_from_cache(model, name), str) for name in names)
     except ValueError:  # not a hub name either, which loading will report
         return False
 
@@ -80,9 +82,10 @@ class Checkpoint:
             snapshot = Path(str(cached_file(name, "config.json", revision=revision))).parent
         return cls(name, snapshot.name, config, tokenizer, options)
 
-    def info(self, dtype: str) -> ModelInfo:
+    def info(self, dtype: str, context: int | None = None) -> ModelInfo:
+        context = context or context_window(self.config)
         vocab = self.config.get_text_config().vocab_size
-        return ModelInfo(self.name, self.revision, dtype, context_window(self.config), vocab)
+        return ModelInfo(self.name, self.revision, dtype, context, vocab)
 
 
 def _digest(folder: Path) -> str:

@@ -52,6 +52,7 @@ class Encoder:
             ]
         )
         self._marked = {self._backend.token_to_id(_MARK + t.content): i for i, t in special.items()}
+        self.special_ids = frozenset(special)
         spellings = sorted((t.content for t in special.values()), key=len, reverse=True)
         self._spellings = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         first = tokenizer("a")["input_ids"][:1]
@@ -90,9 +91,7 @@ class Encoder:
             replaced, label_ids = self._labels(self._last_word(word + query), choices)
             if not replaced or not ids.endswith(replaced):
                 replaced, label_ids = self._label_set(prefix + query, choices)
-            contexts.append(self.start(ids[: len(ids) - max(len(replaced) - WIDTH, 0)]))
-            if replaced == b"" and ids:  # the labels merge with all of the text
-                contexts[-1] = self.bos
+            contexts.append(self.start(ids[: len(ids) - len(replaced) + WIDTH] if replaced else b""))
             label_sets.append(label_ids)
         return contexts, label_sets
 

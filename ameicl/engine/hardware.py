@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from typing import Any
 
 import torch
 
@@ -28,6 +29,16 @@ def resolve_dtype(dtype: str, device: str) -> str:
     if device != "mps" and torch.cuda.is_bf16_supported(including_emulation=False):
         return "bfloat16"
     return "float16"
+
+
+def placement(device: str, gpus: int) -> dict[str, Any]:
+    """Arguments of `from_pretrained` that put a model on one device, or over several GPUs."""
+    if gpus == 1:
+        return {} if device == "cpu" else {"device_map": device}
+    if gpus > torch.cuda.device_count():
+        raise InputError(f"{gpus} GPUs were asked for, but {torch.cuda.device_count()} are visible")
+    free = {gpu: int(0.85 * torch.cuda.mem_get_info(gpu)[0]) for gpu in range(gpus)}
+    return {"device_map": "balanced", "max_memory": free}
 
 
 def keep_freed_memory() -> None:

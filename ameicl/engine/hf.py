@@ -69,14 +69,16 @@ class HFEngine(Engine):
         self.name = f"hf ({self._path.name}, {trunk.device.type}, {self.info.dtype})"
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, dtype: str, device: str, **options: Any) -> "HFEngine":
-        """`device` may be `auto`, which spreads the model over all GPUs."""
+    def load(
+        cls, checkpoint: Checkpoint, dtype: str, device: str, gpus: int = 1, **options: Any
+    ) -> "HFEngine":
+        placement = hardware.placement(device, gpus)
         with loading(checkpoint.name):
             model, report = AutoModelForCausalLM.from_pretrained(
                 checkpoint.name,
                 dtype=hardware.DTYPES[dtype],
                 output_loading_info=True,
-                **({} if device == "cpu" else {"device_map": device}),
+                **placement,
                 **checkpoint.options,
             )
         if missing := sorted(report["missing_keys"]):

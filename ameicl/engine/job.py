@@ -98,7 +98,7 @@ class Job:
     def __len__(self) -> int:
         return len(self.contexts)
 
-    def take(self, calls: Sequence[int]) -> "Job":
+    def take(self, calls: Iterable[int]) -> "Job":
         return replace(
             self,
             contexts=[self.contexts[i] for i in calls],
@@ -112,6 +112,18 @@ class Job:
         for call, labels in enumerate(self.labels):
             groups.setdefault(labels, []).append(call)
         return ((labels, np.array(calls)) for labels, calls in groups.items())
+
+    def slices(self, tokens: int) -> Iterator[range]:
+        """Runs of calls that each spell out at most this many tokens, or are a single call."""
+        start = size = 0
+        for call, (context, labels) in enumerate(zip(self.contexts, self.labels, strict=True)):
+            spelled = (length(context) + labels.longest) * len(labels.paths)
+            if size and size + spelled > tokens:
+                yield range(start, call)
+                start, size = call, 0
+            size += spelled
+        if size:
+            yield range(start, len(self))
 
     def sequences(self) -> list[Ids]:
         """Everything that the model reads, call by call and path by path."""

@@ -1,6 +1,7 @@
 """The exact paths for models that cannot be packed: their own attention on padded batches."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -37,6 +38,9 @@ class UnpackedPath:
         self.trunk = trunk
         self.pass_tokens = pass_tokens
         self.reuse = reuse
+        # transformers renamed this part-way through the supported range.
+        parameters = inspect.signature(trunk.model.forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self.name = "unpacked, reusing prefixes" if reuse else "unpacked"
 
     def cost(self, trie: Trie, wanted: np.ndarray) -> int:
@@ -53,7 +57,7 @@ class UnpackedPath:
             if group.shared:
                 prefix = unpack(trie.sequences[group.batches[0][0]])[: group.shared]
                 _, output = self.trunk(upload(np.array([prefix]), self.trunk.device), use_cache=True)
-                cache = _cache_of(output)
+                cache = output[self._cache_name]
             states = {}
             for batch in group.batches:
                 hidden = self._forward([trie.sequences[i] for i in batch], group.shared, cache)
@@ -72,7 +76,7 @@ class UnpackedPath:
         if cache is not None:
             cache = copy.deepcopy(cache)
             cache.batch_repeat_interleave(len(sequences))
-            arguments["past_key_values"] = cache
+            arguments[self._cache_name] = cache
         mask = torch.ones(len(tokens), shared + tokens.shape[1], dtype=torch.long, device=device)
         return self.trunk(upload(tokens, device), attention_mask=mask, **arguments)[0]
 
@@ -118,8 +122,3 @@ def _tokens(trie: Trie, group: _Group) -> int:
     """Tokens computed, padding included."""
     widths = (length(trie.sequences[batch[-1]]) - group.shared for batch in group.batches)
     return group.shared + sum(len(b) * w for b, w in zip(group.batches, widths, strict=True))
-
-
-def _cache_of(output: Any) -> Any:
-    # transformers 5 renamed the field part-way through the supported range.
-    return output.get("cache") or output["past_key_values"]

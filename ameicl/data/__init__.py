@@ -1,0 +1,1 @@
+"""From files and data frames to examples, and from examples to prompt text."""

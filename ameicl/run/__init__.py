@@ -1,0 +1,1 @@
+"""A valuation from start to finish, and the folder that it leaves."""

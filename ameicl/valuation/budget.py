@@ -1,0 +1,77 @@
+"""What the methods cost, and the ledger that keeps a run inside its budget."""
+
+import numpy as np
+
+from ameicl.errors import InputError
+from ameicl.valuation.problem import Problem, Scorer, Stage, Trial
+from ameicl.valuation.sampling import covering_count
+
+ANCHORS = 6
+FEWEST_ANCHORS = 2
+_PAPER_PROMPTS = 1000
+_PANEL = 100
+_ENOUGH = 300_000
+
+
+def _call_tokens(problem: Problem) -> float:
+    return float(problem.query_tokens[: problem.dev].mean())
+
+
+def reference_tokens(problem: Problem) -> float:
+    """A little under a tenth of what the paper's method computes on up to 100 dev queries."""
+    per_prompt = problem.prompt_tokens + min(problem.dev, _PANEL) * _call_tokens(problem)
+    return 0.096 * _PAPER_PROMPTS * per_prompt
+
+
+def cover_tokens(problem: Problem, unseen: np.ndarray, anchor_tokens: float) -> float:
+    """Tokens to show each of the `unseen` examples once."""
+    if not len(unseen):
+        return 0.0
+    members, needed = problem.by_class(), problem.by_class(unseen)
+    count = covering_count(list(map(len, members)), problem.shots, list(map(len, needed)))
+    longest = max(problem.example_tokens[each].mean() for each in needed if len(each))
+    return count * (problem.shots * max(longest, problem.prompt_tokens / problem.shots) + anchor_tokens)
+
+
+def least_budget(problem: Problem, unseen: np.ndarray) -> int:
+    """Enough to show every example once, and for a small pilot and final."""
+    cover = cover_tokens(problem, unseen, FEWEST_ANCHORS * _call_tokens(problem))
+    return int(np.ceil((1.1 * cover + 0.2 * reference_tokens(problem)) / 100) * 100)
+
+
+def default_budget(problem: Problem, unseen: np.ndarray) -> int:
+    """The reference, tapering for long texts; more only if the pool is too large for that."""
+    reference = reference_tokens(problem)
+    usual = min(reference, max(_ENOUGH, reference / 2))
+    if len(unseen) < problem.size:  # an update
+        usual /= 4
+    least = least_budget(problem, unseen)
+    return int(usual if usual >= least else 2 * least)
+
+
+class Ledger:
+    """Runs trials, and refuses or trims any that would pass the budget."""
+
+    def __init__(self, scorer: Scorer, budget: int, trials: list[Trial]) -> None:
+        self._scorer = scorer
+        self.left = budget
+        self.trials = trials
+
+    def run(self, stage: Stage, prompts: np.ndarray, queries: np.ndarray) -> Trial | None:
+        """Score as many of the first `prompts` as the budget allows. `queries` is one row for
+        all of them, or a row for each."""
+        queries = np.broadcast_to(queries, (len(prompts), queries.shape[-1]))
+        count = len(prompts) if queries.size else 0
+        while count and (cost := self._scorer.cost(prompts[:count], queries[:count])) > self.left:
+            count = min(count - 1, count * self.left // cost)
+        if not count:
+            return None
+        self.left -= cost
+        self.trials.append(self._scorer(stage, prompts[:count], queries[:count]))
+        return self.trials[-1]
+
+    def must_run(self, stage: Stage, prompts: np.ndarray, queries: np.ndarray) -> Trial:
+        trial = self.run(stage, prompts, queries)
+        if trial is None or len(trial.prompts) < len(prompts):
+            raise InputError("the budget ran out before every example was shown; raise it")
+        return trial

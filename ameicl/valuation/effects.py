@@ -1,0 +1,164 @@
+"""Elastic Net of prompts' factors on the examples that they showed.
+
+Accuracy does not add up over a prompt's examples (two opposite biases cancel), but factors do.
+Columns come in blocks, and each block's penalty is set from the data by MacKay's evidence update.
+"""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import ElasticNet
+
+from ameicl.valuation.problem import Problem
+
+L1_RATIO = 0.05
+_MOST_PATTERNS = 64  # orders of labels that get an intercept each
+_MOST_CLASSES_WITH_FEATURES = 8
+# Blocks, and the share of a factor's variance that each is first expected to explain.
+_EXAMPLE, _AT_END, _FEATURE, _FEATURE_AT_END, _ORDER = range(5)
+_SHARES = np.array([0.2, 0.1, 0.08, 0.07, 0.3])
+_PRIOR_WEIGHT = 2.0  # of that expectation, in well-measured coefficients
+
+
+class Design:
+    """Columns: each example; each example in first and in last place; the same for its features,
+    by class; and the order of the labels."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        count, classes, shots = len(problem.labels), problem.classes, problem.shots
+        features = sparse.csr_array(problem.features)
+        if classes <= _MOST_CLASSES_WITH_FEATURES:
+            features = sparse.hstack(
+                [features * (problem.labels == c)[:, None] for c in range(classes)], "csr"
+            )
+        self.features = features
+        self.patterns = classes**shots if classes**shots <= _MOST_PATTERNS else 0
+        width = features.shape[1]
+        sizes = [count, 2 * count, width, 2 * width, classes * shots + self.patterns + 1]
+        self.blocks = np.repeat(np.arange(len(sizes)), sizes)
+
+    def _indicators(self, columns: np.ndarray, width: int) -> sparse.csr_array:
+        starts = np.arange(len(columns) + 1, dtype=np.int32) * columns.shape[1]
+        entries = (np.ones(columns.size), columns.ravel().astype(np.int32), starts)
+        return sparse.csr_array(entries, shape=(len(columns), width))
+
+    def matrix(self, prompts: np.ndarray) -> sparse.csr_array:
+        problem, count = self.problem, len(self.problem.labels)
+        shown = [self._indicators(part, count) for part in (prompts, prompts[:, :1], prompts[:, -1:])]
+        labels, places = problem.labels[prompts], np.arange(problem.shots)
+        order = [labels + problem.classes * places]
+        offset = problem.classes * problem.shots
+        if self.patterns:
+            order.append(offset + labels @ problem.classes ** places[:, None])
+        order.append(np.full((len(prompts), 1), offset + self.patterns))
+        orders = self._indicators(np.hstack(order), offset + self.patterns + 1)
+        return sparse.hstack([*shown, *(part @ self.features for part in shown), orders], "csr")
+
+    def per_example(self, coefficients: np.ndarray, power: int = 1) -> np.ndarray:
+        """Each example's effect in a random place, or with `power` 2 the variance of that."""
+        own, ends, traits, trait_ends = (coefficients[self.blocks == b] for b in range(_ORDER))
+        chance = self.problem.shots**-power
+        own = own + chance * sum(np.split(ends, 2))
+        return own + self.features.power(power) @ (traits + chance * sum(np.split(trait_ends, 2)))
+
+
+@dataclass(frozen=True, eq=False)
+class Effects:
+    design: Design
+    coefficients: np.ndarray  # [columns, factors]
+    variances: np.ndarray  # [columns, factors] of the coefficients
+    unexplained: np.ndarray  # [factors] variance that no example or order accounts for
+
+    def predict(self, prompts: np.ndarray) -> np.ndarray:
+        return np.asarray(self.design.matrix(prompts) @ self.coefficients)
+
+
+def fit_effects(design: Design, prompts: np.ndarray, factors: np.ndarray, updates: int) -> Effects:
+    """Fit each factor; `updates` times, the penalties are re-estimated and it is fitted again."""
+    matrix = design.matrix(prompts).tocsc()
+    squares = matrix.power(2)
+    block_power = np.bincount(design.blocks, squares.mean(axis=0)) + 1e-9
+    used = np.flatnonzero(np.diff(matrix.indptr))
+    matrix, squares, blocks = matrix[:, used], squares[:, used], design.blocks[used]
+    coefficients = np.zeros((len(design.blocks), factors.shape[1]))
+    variances = np.zeros_like(coefficients)
+    unexplained = np.zeros(factors.shape[1])
+    for index, target in enumerate(factors.T):
+        centre, sd = target.mean(), target.std()
+        if sd > 1e-9:
+            fit = _fit_one(matrix, squares, blocks, (target - centre) / sd, _SHARES / block_power, updates)
+            coefficients[used, index] = fit.coefficients * sd
+            variances[:, index] = fit.priors[design.blocks] * sd**2
+            variances[used, index] = fit.variances * sd**2
+            unexplained[index] = fit.noise * sd**2
+        coefficients[-1, index] += centre
+    return Effects(design, coefficients, variances, unexplained)
+
+
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    coefficients: np.ndarray
+    variances: np.ndarray
+    priors: np.ndarray  # [blocks] variance of a coefficient before the data
+    noise: float
+
+
+def _fit_one(
+    matrix: sparse.csc_array,
+    squares: sparse.csc_array,
+    blocks: np.ndarray,
+    target: np.ndarray,
+    expected: np.ndarray,
+    updates: int,
+) -> _Fit:
+    priors, noise = expected, 1 - _SHARES.sum()
+    coefficients = np.zeros(len(blocks))
+    model = ElasticNet(l1_ratio=L1_RATIO, fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3)
+    for step in range(updates + 1):
+        # Scaling a column by its prior sd turns one penalty into a penalty for each block.
+        sd = np.sqrt(priors[blocks])
+        scaled = matrix.copy()
+        scaled.data *= np.repeat(sd, np.diff(matrix.indptr))
+        model.alpha, model.coef_ = noise / len(target), coefficients / sd
+        with warnings.catch_warnings():
+            # The duality gap closes long after the coefficients have stopped moving.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            coefficients = model.fit(scaled, target, check_input=False).coef_ * sd
+        variances = _posterior_variances(matrix, squares, blocks, priors[blocks], noise)
+        if step < updates:
+            measured = np.bincount(blocks, 1 - variances / priors[blocks], len(priors))
+            power = np.bincount(blocks, coefficients**2, len(priors))
+            priors = (power + _PRIOR_WEIGHT * expected) / (measured + _PRIOR_WEIGHT)
+            misfit = np.square(target - matrix @ coefficients).sum()
+            noise = (misfit + 0.25) / (max(len(target) - measured.sum(), 0) + 1)
+    return _Fit(coefficients, variances, priors, noise)
+
+
+def _posterior_variances(
+    matrix: sparse.csc_array,
+    squares: sparse.csc_array,
+    blocks: np.ndarray,
+    priors: np.ndarray,
+    noise: float,
+) -> np.ndarray:
+    """Variances under the ridge part of the penalty, in time linear in the prompts.
+
+    To one example, the uncertain effects of a prompt's other examples are more noise, which a few
+    rounds of message passing settle. The few dense columns are then solved exactly.
+    """
+    split = np.searchsorted(blocks, _FEATURE)
+    ends = squares.indptr[: split + 1]
+    rows, columns = squares.indices[: ends[-1]], np.repeat(np.arange(split), np.diff(ends))
+    others = priors[columns]  # each entry's variance, given every prompt but its own
+    for _ in range(4):
+        spread = noise + np.bincount(rows, others, matrix.shape[0])
+        evidence = 1 / (spread[rows] - others)
+        precision = 1 / priors[:split] + np.bincount(columns, evidence, split)
+        others = 1 / (precision[columns] - evidence)
+    dense = matrix[:, split:]
+    gram = (dense.T @ (dense * (1 / spread)[:, None])).toarray()
+    return np.concatenate([1 / precision, np.linalg.inv(gram + np.diag(1 / priors[split:])).diagonal()])

@@ -1,0 +1,92 @@
+"""The final: leading prompts meet queries that played no part in finding them.
+
+The best of many prompts on one panel is partly lucky. Fresh queries correct that, and they show
+whether there was anything to find.
+"""
+
+import numpy as np
+from scipy.stats import t as student
+
+from ameicl.valuation.budget import Ledger
+from ameicl.valuation.problem import Problem
+from ameicl.valuation.prompt_search import varied
+from ameicl.valuation.sampling import balanced_prompts, stratified_order
+from ameicl.valuation.utility import hits, smooth_utility
+
+_ENTRANTS = (8, 4, 2)
+_FALSE_SIGNAL = 0.02
+_CALLS_PER_RANDOM_PROMPT = 8
+_PANEL_WEIGHT = 0.5  # of a panel query against a fresh one
+
+
+def _fresh_queries(
+    problem: Problem, rng: np.random.Generator, panel: np.ndarray, shown: np.ndarray
+) -> np.ndarray:
+    """Unused dev queries, then pool rows outside the entrants, in the dev set's proportions."""
+    shares = np.bincount(problem.gold[: problem.dev], minlength=problem.classes)
+    dev = np.setdiff1d(np.arange(problem.dev), panel)
+    pool = problem.dev + np.flatnonzero(~np.isin(problem.sources[problem.dev :], shown))
+    return np.concatenate(
+        [
+            dev[stratified_order(rng, problem.gold[dev])],
+            pool[stratified_order(rng, problem.gold[pool], shares)],
+        ]
+    )
+
+
+def run_heats(
+    problem: Problem, ledger: Ledger, rng: np.random.Generator, finalists: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """The winning prompt, and whether the leaders beat random prompts by more than luck."""
+    panel = ledger.trials[0].queries[0]
+    entrants = finalists[np.sort(varied(finalists, _ENTRANTS[0]))]
+    on_panel = {
+        prompt.tobytes(): smooth_utility(logits, problem.gold[queries])
+        for trial in ledger.trials
+        if trial.queries.shape[1] == len(panel)
+        for prompt, queries, logits in zip(trial.prompts, trial.queries, trial.logits, strict=True)
+    }
+    panel_score = np.array([on_panel.get(prompt.tobytes(), 0.0) for prompt in entrants])
+    fresh = _fresh_queries(problem, rng, panel, entrants)
+    logits = np.zeros((len(entrants), 0, problem.classes))
+    used, gains = 0, []
+    for heat, places in enumerate(_ENTRANTS):
+        entrants, logits, panel_score = entrants[:places], logits[:places], panel_score[:places]
+        heats_left = len(_ENTRANTS) - heat
+        tokens = 0.98 * ledger.left / heats_left - (len(entrants) + 1) * problem.prompt_tokens
+        each = (len(entrants) + 1) * problem.query_tokens[fresh[used:]]
+        affordable = np.cumsum(each + problem.prompt_tokens / _CALLS_PER_RANDOM_PROMPT) <= tokens
+        queries = fresh[used : used + min(affordable.sum(), -(-len(each) // heats_left))]
+        trial = ledger.run("heat", entrants, queries)
+        if trial is None or len(trial.prompts) < len(entrants):
+            continue
+        used += len(queries)
+        # These leaders were named before the queries were seen, so their lead is not luck.
+        leaders = hits(trial.logits[:2], problem.gold[queries]).mean(axis=0)
+        others = _random_hits(problem, ledger, rng, queries)
+        gains += list(leaders[: len(others)] - others)
+        logits = np.concatenate([logits, trial.logits], axis=1)
+        score = used * smooth_utility(logits, problem.gold[fresh[:used]])
+        order = np.argsort(-(score + _PANEL_WEIGHT * len(panel) * panel_score), kind="stable")
+        entrants, logits, panel_score = entrants[order], logits[order], panel_score[order]
+    return entrants[0], exceeds_luck(np.array(gains))
+
+
+def _random_hits(
+    problem: Problem, ledger: Ledger, rng: np.random.Generator, queries: np.ndarray
+) -> np.ndarray:
+    """The utility of the first queries, each under a random prompt that does not contain it."""
+    calls = min(_CALLS_PER_RANDOM_PROMPT, len(queries))
+    rows = queries[: len(queries) // calls * calls].reshape(-1, calls)
+    others = np.setdiff1d(np.arange(problem.size), problem.sources[queries])
+    prompts = balanced_prompts(rng, problem.by_class(others), problem.shots, len(rows))
+    trial = ledger.run("baseline", prompts, rows)
+    return np.zeros(0) if trial is None else hits(trial.logits, problem.gold[trial.queries]).ravel()
+
+
+def exceeds_luck(gains: np.ndarray) -> bool:
+    """A one-sided t-test of paired gains, one for each query."""
+    if len(gains) < 2:
+        return False
+    error = gains.std(ddof=1) / np.sqrt(len(gains))
+    return bool(gains.mean() > student.isf(_FALSE_SIGNAL, len(gains) - 1) * error + 1e-12)

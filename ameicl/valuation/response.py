@@ -1,0 +1,97 @@
+"""A prompt's logits on the whole panel of queries, inferred from a few of them.
+
+Prompts differ from each other in few ways: a bias towards each label, a scale, a sensitivity to
+some trait of the query such as its length. So
+
+    logits[prompt, query] = mean[query] + factors[prompt] @ basis[:, query] + noise
+
+with factors ~ N(0, I), which is probabilistic PCA with the label biases as known components.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import helmert
+
+from ameicl.valuation.utility import expected_utility, smooth_utility
+
+_MOST_COMPONENTS = 6
+_CELLS_AT_ONCE = 1 << 20
+
+
+def _centre(logits: np.ndarray) -> np.ndarray:
+    return logits if logits.shape[-1] == 1 else logits - logits.mean(axis=-1, keepdims=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    panel: np.ndarray  # [queries] ascending
+    gold: np.ndarray  # [queries]
+    mean: np.ndarray  # [queries, classes]
+    basis: np.ndarray  # [factors, queries, classes]
+    noise: np.ndarray  # [queries] variance of each logit
+
+    @classmethod
+    def fit(cls, panel: np.ndarray, gold: np.ndarray, logits: np.ndarray) -> "Response":
+        """Fit on prompts that were scored on the whole panel: [prompts, queries, classes]."""
+        prompts, queries, classes = logits.shape
+        contrasts = helmert(classes) if classes > 1 else np.ones((1, 1))
+        mean = _centre(logits).mean(axis=0)
+        deviation = _centre(logits) - mean
+        bias = deviation.mean(axis=1, keepdims=True)
+        bias_sd = np.sqrt(np.square(bias).sum() / (max(prompts - 1, 1) * len(contrasts)))
+        rest = (deviation - bias).reshape(prompts, -1)
+        left, singular, right = np.linalg.svd(rest, full_matrices=False)
+        rank = min(_MOST_COMPONENTS, (prompts - 1) // 2, (queries - 1) // 2)
+        residual = rest - (left[:, :rank] * singular[:rank]) @ right[:rank]
+        noise = np.square(residual).reshape(logits.shape).sum(axis=(0, 2))
+        noise /= max(prompts - 1 - rank, 1) * len(contrasts)
+        # Components from few prompts fit those prompts' noise too, so new prompts stray further.
+        noise = (noise + noise.mean()) / 2 * (1 + (rank + 1) / prompts) + 1e-9
+        power = np.square(singular[:rank]) - np.square(singular[rank : prompts - 1]).mean()
+        components = right[:rank] * np.sqrt(power.clip(0) / max(prompts - 1, 1))[:, None]
+        basis = np.concatenate(
+            [
+                np.repeat(bias_sd * contrasts[:, None], queries, axis=1),
+                components.reshape(rank, queries, classes),
+            ]
+        )
+        return cls(panel, gold, mean, basis, noise)
+
+    def _covariance(self, at: np.ndarray) -> np.ndarray:
+        seen = (self.basis[:, at] / np.sqrt(self.noise[at])[:, None]).reshape(len(self.basis), -1)
+        return np.linalg.inv(np.eye(len(seen)) + seen @ seen.T)
+
+    def infer(self, queries: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Factors [prompts, factors] and their covariance, from logits on the same `queries`."""
+        at = np.searchsorted(self.panel, queries)
+        scaled = (_centre(logits) - self.mean[at]) / self.noise[at, None]
+        covariance = self._covariance(at)
+        return np.tensordot(scaled, self.basis[:, at], ((1, 2), (1, 2))) @ covariance, covariance
+
+    def anchors(self, tokens: np.ndarray, count: int) -> np.ndarray:
+        """The queries that tell most about the whole panel for their `tokens`, best first."""
+        flat = self.basis.reshape(len(self.basis), -1)
+        weight = flat @ flat.T
+        loadings = self.basis.transpose(1, 0, 2)
+        noise = self.noise[:, None, None] * np.eye(loadings.shape[-1])
+        chosen = np.zeros(0, int)
+        for _ in range(min(count, len(self.panel))):
+            linked = self._covariance(chosen) @ loadings
+            explained = np.linalg.solve(loadings.mT @ linked + noise, linked.mT @ weight @ linked)
+            gain = np.trace(explained, axis1=1, axis2=2) / tokens
+            gain[chosen] = -np.inf
+            chosen = np.append(chosen, gain.argmax())
+        return self.panel[chosen]
+
+    def variance(self, covariance: np.ndarray) -> np.ndarray:
+        """Of each query's logits, when the factors have this covariance."""
+        spread = np.einsum("fqc,fqc->q", np.tensordot(covariance, self.basis, 1), self.basis)
+        return spread / max(self.basis.shape[-1] - 1, 1) + self.noise
+
+    def utility(self, factors: np.ndarray, variance: np.ndarray, blur: bool = False) -> np.ndarray:
+        """Expected utility [prompts] on the panel, for factors [prompts, factors]."""
+        measure = smooth_utility if blur else expected_utility
+        step = max(1, _CELLS_AT_ONCE // self.mean.size)
+        parts = (np.tensordot(factors[at : at + step], self.basis, 1) for at in range(0, len(factors), step))
+        return np.concatenate([measure(self.mean + part, self.gold, variance) for part in parts])
