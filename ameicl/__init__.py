@@ -1,0 +1,56 @@
+"""Value examples as few-shot demonstrations, and find the best prompt."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ameicl.engine.base import Engine, Scores
+    from ameicl.engine.factory import load_engine
+    from ameicl.errors import AmeiclError, EngineError, InputError
+    from ameicl.run.export import export
+    from ameicl.run.pipeline import value
+    from ameicl.run.report import report
+    from ameicl.run.result import Result
+    from ameicl.run.settings import Settings
+    from ameicl.run.use import evaluate, predict
+
+__version__ = "0.1.0"
+__all__ = [
+    "AmeiclError",
+    "Engine",
+    "EngineError",
+    "InputError",
+    "Result",
+    "Scores",
+    "Settings",
+    "evaluate",
+    "export",
+    "load_engine",
+    "predict",
+    "report",
+    "value",
+]
+
+# Names load on first use, so that the command line starts at once.
+_HOMES = {
+    "errors": ("AmeiclError", "EngineError", "InputError"),
+    "engine.base": ("Engine", "Scores"),
+    "engine.factory": ("load_engine",),
+    "run.export": ("export",),
+    "run.pipeline": ("value",),
+    "run.report": ("report",),
+    "run.result": ("Result",),
+    "run.settings": ("Settings",),
+    "run.use": ("evaluate", "predict"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"ameicl.{module}"), name)
+    raise AttributeError(f"module 'ameicl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -46,9 +46,9 @@ class Prompter:
         self.chat = chat
         self.template = Template(str(self.task.template))
         self._scaffold = cache(self._chat_scaffold if chat else self._plain_scaffold)
-        *_, before_answer, _, self._closing = self._scaffold(1)
+        *_, before_answer, _, self.closing = self._scaffold(1)
         # Some templates put a space between the generation prompt and the answer.
-        self._space = " " if before_answer == self._closing + " " else ""
+        self._space = " " if before_answer == self.closing + " " else ""
         self.labels = tuple(map(self.answer, self.task.labels))
 
     def _plain_scaffold(self, shots: int) -> list[str]:
@@ -100,7 +100,7 @@ class Prompter:
         return "".join(a + b for a, b in zip(scaffold, [*texts, ""], strict=False))
 
     def query(self, example: Example) -> str:
-        return self.body(example) + self._closing
+        return self.body(example) + self.closing
 
     def answer(self, label: str) -> str:
         return self._space + label

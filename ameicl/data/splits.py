@@ -21,6 +21,7 @@ class Splits:
     candidates: list[Example]  # each different text and label once
     dev: list[Example]
     trusted: list[int]  # candidates whose label is given and undisputed: they can serve as queries
+    labelled: bool  # False if the candidates' labels were made up
     counts: dict[str, int]  # rows that were not ordinary, by kind
 
 
@@ -87,7 +88,7 @@ def split(
         candidates, trusted = _paired(task, candidates, pairing, rng), []
     if missing := set(task.labels) - {example.label for example in candidates}:
         raise InputError(f"the pool has no usable example of the class {min(missing)!r}")
-    return Splits(task, rows, candidates, dev, trusted, {k: n for k, n in counts.items() if n})
+    return Splits(task, rows, candidates, dev, trusted, not pairing, {k: n for k, n in counts.items() if n})
 
 
 def _paired(

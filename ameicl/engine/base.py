@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -42,7 +43,7 @@ class Engine(ABC):
     name: str  # which engine and path run, in words
     info: ModelInfo
     encoder: Encoder
-    spec: "EngineSpec | None" = None  # how `load_engine` loaded it
+    spec: "EngineSpec | None" = None  # how it was loaded
     has_hidden_states = False  # robustness directions need them
     batch_tokens = 8192  # a job of this many computed tokens keeps the engine busy
 
@@ -57,8 +58,16 @@ class Engine(ABC):
     def _cost(self, job: Job) -> int:
         return job.necessary_tokens()
 
-    def close(self) -> None:  # noqa: B027
-        """Release the model, workers or connections."""
+    def release(self) -> None:  # noqa: B027
+        """Give up the device so that another engine fits on it. The next job takes it back."""
+
+    def close(self) -> None:
+        """Let go of the model, workers or connections for good."""
+        self.release()
+
+    def opened(self) -> AbstractContextManager["Engine"]:
+        """Like `EngineSpec.opened`, but whoever loaded this engine keeps it."""
+        return nullcontext(self)
 
     def __enter__(self) -> Self:
         return self

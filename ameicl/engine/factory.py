@@ -1,5 +1,6 @@
 """Choose and load an engine. Heavy libraries are imported here, once one is needed."""
 
+import logging
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -58,7 +59,18 @@ class EngineSpec:
             return None
         return replace(self, model=model, engine="hf", options={})
 
+    def opened(self) -> Engine:
+        """Load the engine for a `with` block, and say which one it is."""
+        engine = self.load()
+        logging.getLogger("ameicl").info("Engine: %s", engine.name)
+        return engine
+
     def load(self) -> Engine:
+        engine = self._load()
+        engine.spec = self
+        return engine
+
+    def _load(self) -> Engine:
         if self.is_remote:
             from ameicl.engine.remote import connect
 
@@ -106,6 +118,4 @@ def load_engine(
     spec = EngineSpec(
         model, engine, dtype, revision, trust_remote_code, device, gpus, workers, ray_address, options
     )
-    loaded = spec.load()
-    loaded.spec = spec
-    return loaded
+    return spec.load()

@@ -56,6 +56,7 @@ class RayEngine(Engine):
                 ray.init(**where, log_to_driver=False, logging_level="error")
             except (ConnectionError, ValueError) as error:
                 raise EngineError(f"cannot reach Ray: {first_line(error)}") from error
+        self._spec = spec
         self._replicas: list[Any] = []
         try:
             self._start(spec)
@@ -97,6 +98,8 @@ class RayEngine(Engine):
         return np.split(np.array(order), cuts)
 
     def _each(self, method: str, job: Job) -> list[tuple[Any, Any]]:
+        if not self._replicas:
+            self._start(self._spec)
         parts = self._parts(job)
         pairs = zip(self._replicas, parts, strict=False)
         results = _get([getattr(each, method).remote(job.take(part)) for each, part in pairs])
@@ -108,9 +111,12 @@ class RayEngine(Engine):
     def _run(self, job: Job) -> Readings:
         return Readings.merge(self._each("run", job))
 
-    def close(self) -> None:
+    def release(self) -> None:
         while self._replicas:
             ray.kill(self._replicas.pop())
+
+    def close(self) -> None:
+        self.release()
         if self._started_ray:
             self._started_ray = False
             ray.shutdown()

@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -68,14 +69,18 @@ class VLLMEngine(NextTokenEngine):
             **checkpoint.options,
             **options,
         }
-        try:
-            self._llm = self._vllm.LLM(checkpoint.name, dtype=dtype, **settings)
-        except (ValueError, RuntimeError) as error:
-            raise EngineError(f"vLLM cannot run {checkpoint.name}: {first_line(error)}") from error
+        self._settings = settings
         config = self._llm.llm_engine.vllm_config
         self.block_size = config.cache_config.block_size or settings["block_size"]
         self.info = checkpoint.info(dtype, config.model_config.max_model_len)
         self.name = f"vllm {self._vllm.__version__} ({'cuda' if on_gpu else 'cpu'}, {dtype})"
+
+    @cached_property
+    def _llm(self) -> Any:
+        try:
+            return self._vllm.LLM(self.info.model, dtype=self.info.dtype, **self._settings)
+        except (ValueError, RuntimeError) as error:
+            raise EngineError(f"vLLM cannot run {self.info.model}: {first_line(error)}") from error
 
     def _ask(self, requests: list[Request]) -> Answers:
         params = {
@@ -94,6 +99,10 @@ class VLLMEngine(NextTokenEngine):
             [{token: entry.logprob for token, entry in first.items()} for first in firsts],
             sum(output.num_cached_tokens or 0 for output in outputs),
         )
+
+    def release(self) -> None:
+        if torch.cuda.is_available():  # main memory has room for both engines
+            self.close()
 
     def close(self) -> None:
         if llm := self.__dict__.pop("_llm", None):

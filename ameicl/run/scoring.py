@@ -54,7 +54,7 @@ class Scoring:
         usage, self.usage, self._charged = self.usage, Usage(), set()
         return usage
 
-    def job(self, rows: Sequence[Row], robust: bool = False) -> Job:
+    def job(self, rows: Sequence[Row], robust: bool = False, normalize: bool = False) -> Job:
         prompter = self.prompter
         contexts, labels = [], []
         for demonstrations, queries in rows:
@@ -65,7 +65,7 @@ class Scoring:
             labels += sets
         asked = (query for _, queries in rows for query in queries)
         gold = [prompter.task.index[str(query.label)] for query in asked] if robust else None
-        return Job(contexts, labels, gold, normalize=robust or not prompter.labels)
+        return Job(contexts, labels, gold, normalize=normalize or robust or not prompter.labels)
 
     def _batches(self, rows: Sequence[Row]) -> Iterator[slice]:
         answers = sum(map(len, self.prompter.labels)) if len(self.prompter.labels) > 4 else 0
@@ -84,28 +84,33 @@ class Scoring:
             return sum(generation_cost(measure, job.contexts, self.answer_tokens) for job in jobs)
         return sum(map(measure, jobs))
 
-    def _key(self, row: Row, robust: bool) -> bytes:
+    def _key(self, row: Row, robust: bool, normalize: bool) -> bytes:
         prompter = self.prompter
-        texts = [str(robust), *prompter.labels, prompter.prefix(row[0])]
+        texts = [str((robust, normalize)), *prompter.labels, prompter.prefix(row[0])]
         texts += [text for query in row[1] for text in (prompter.query(query), str(query.label))]
         return hashlib.sha256(unmark("\x1f".join(texts)).encode()).digest()[:16]
 
     def score(
-        self, rows: Sequence[Row], robust: bool = False, engine: Callable[[], Engine] | None = None
+        self,
+        rows: Sequence[Row],
+        robust: bool = False,
+        engine: Callable[[], Engine] | None = None,
+        normalize: bool = False,
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Logits [rows, queries, classes], and directions if `robust`. Every row needs the same
-        number of queries. `engine` supplies another engine, and is called only if one is needed."""
+        number of queries. `engine` supplies another engine, and is called only if one is needed.
+        `normalize` asks for log-probabilities."""
         found: list[Scored] = []
         for batch in self._batches(rows):
-            keys = [self._key(row, robust) for row in rows[batch]]
+            keys = [self._key(row, robust, normalize) for row in rows[batch]]
             known = {key: scored for key in keys if (scored := self.store.get(key))}
             missing = {k: row for k, row in zip(keys, rows[batch], strict=True) if k not in known}
             if missing:
-                scored_now = self._run(engine() if engine else self.engine, list(missing.values()), robust)
+                scored_now = self._run(engine() if engine else self.engine, list(missing.values()), robust, normalize)
                 self.store.put(list(missing), scored_now)
                 known |= dict(zip(missing, scored_now, strict=True))
             before = self.usage.tokens
-            for key in known.keys() - self._charged:
+            for key in (key for key in dict.fromkeys(keys) if key not in self._charged):
                 self.usage.tokens += known[key].tokens
                 self.usage.cached_tokens += known[key].cached
                 self.usage.seconds += known[key].seconds
@@ -117,9 +122,9 @@ class Scoring:
         stacked = np.array([scored.logits for scored in found], float).reshape(shape)
         return stacked[:, 0], stacked[:, 1] if robust else None
 
-    def _run(self, engine: Engine, rows: list[Row], robust: bool) -> list[Scored]:
+    def _run(self, engine: Engine, rows: list[Row], robust: bool, normalize: bool) -> list[Scored]:
         start = time.perf_counter()
-        job = self.job(rows, robust)
+        job = self.job(rows, robust, normalize)
         asked = [query for _, queries in rows for query in queries]
         if self.metric:
             texts, tokens = self.write(job)

@@ -1,5 +1,6 @@
 """A data set fitted to a model: the valuation problem, and the scorer that answers for it."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from ameicl.run.scoring import Row, Scoring
 from ameicl.run.store import Store
 from ameicl.valuation.features import text_features
 from ameicl.valuation.problem import Problem, Stage, Trial
+from ameicl.valuation.sampling import balanced_prompts
 
 _SEAM_TOKENS = 2  # joining two texts can add this many
 _ROBUST_STAGES = ("pilot", "race", "subsets")  # those that values are fitted on
@@ -71,8 +73,29 @@ class Workbench:
         self.queries = fitted[len(self.examples) :] + [self.examples[i] for i in splits.trusted]
         self._body_tokens = sizes.clip(max=cap)
         self._answer_tokens = answer_sizes
-        self.measure: Callable[[Job], int] = Job.necessary_tokens  # what the budget is charged
+        self._measure: Callable[[Job], int] = Job.necessary_tokens
         self.robust = engine.has_hidden_states and classes > 0
+
+    def charge(self, measure: Callable[[Job], int]) -> None:
+        """Choose how a job counts against the budget."""
+        if measure != self._measure:
+            self._measure = measure
+            self.__dict__.pop("problem", None)
+
+    def measured_rate(self) -> float:
+        """Charged tokens per second, timed on prompts with few queries and with many."""
+        problem, rng = self.problem, np.random.default_rng(0)
+        tokens = seconds = 0.0
+        for timed, calls in ((False, 20), (True, 6), (True, 100), (True, 20)):
+            queries = rng.permutation(problem.dev)[:calls]
+            each = problem.prompt_tokens + problem.query_tokens[queries].sum()
+            count = max(1, round(self.scoring.engine.batch_tokens / (3 if timed else 8) / each))
+            prompts = balanced_prompts(rng, problem.by_class(), self.shots, count)
+            asked, start = np.tile(queries, (count, 1)), time.perf_counter()
+            self("race", prompts, asked)
+            seconds += timed * (time.perf_counter() - start)
+            tokens += timed * self.cost(prompts, asked)
+        return tokens / seconds
 
     @cached_property
     def problem(self) -> Problem:
@@ -101,7 +124,7 @@ class Workbench:
         some = np.arange(min(32, len(self.splits.dev)))
         prompts = [self.examples[i : i + self.shots] for i in range(4) if i < len(self.examples)]
         many, one = (
-            self.scoring.cost([(p, self.queries[:n]) for p in prompts], self.measure) / len(prompts)
+            self.scoring.cost([(p, self.queries[:n]) for p in prompts], self._measure) / len(prompts)
             for n in (len(some), 1)
         )
         added = (many - one - own[some[1:]].sum()) / max(len(some) - 1, 1)
@@ -114,7 +137,7 @@ class Workbench:
         ]
 
     def cost(self, prompts: np.ndarray, queries: np.ndarray) -> int:
-        return self.scoring.cost(self.rows(prompts, queries), self.measure)
+        return self.scoring.cost(self.rows(prompts, queries), self._measure)
 
     def __call__(self, stage: Stage, prompts: np.ndarray, queries: np.ndarray) -> Trial:
         robust = self.robust and stage in _ROBUST_STAGES

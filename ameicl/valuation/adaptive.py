@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ameicl.errors import InputError
 from ameicl.valuation import budget as costs
 from ameicl.valuation.budget import Ledger
 from ameicl.valuation.effects import Design
@@ -12,22 +11,22 @@ from ameicl.valuation.estimate import Estimate, fit_response, narrow
 from ameicl.valuation.heats import run_heats
 from ameicl.valuation.problem import Problem, Scorer, Search, Trial, Values
 from ameicl.valuation.prompt_search import search_prompts
-from ameicl.valuation.sampling import balanced_prompts, covering_count, stratified_order
+from ameicl.valuation.sampling import balanced_prompts, covering_count, stratified_order, with_others
 from ameicl.valuation.utility import default_eps
 
 # Shares of the tokens left when each stage starts, after those that cover the pool.
-_PILOT, _RACE, _SEARCH = 0.17, 0.33, 0.55
+_PILOT, _RACE, _SEARCH = 0.17, 0.45, 0.55
 _PANEL = 100
+_RACE_ANCHORS, _RACE_OTHERS = 2, 3  # queries for each prompt after the first round
 _FEWEST_PILOTS, _MOST_PILOTS = 6, 40
 _MOST_LOOKS = 24  # at one example in one round
 
 
 def times_shown(problem: Problem, trials: Sequence[Trial]) -> np.ndarray:
     """Different prompts that contained each example."""
-    if not trials:
-        return np.zeros(problem.size, int)
-    prompts = np.unique(np.concatenate([trial.prompts for trial in trials]), axis=0)
-    return np.bincount(prompts.ravel(), minlength=problem.size)[: problem.size]
+    prompts = {tuple(prompt) for trial in trials for prompt in trial.prompts.tolist()}
+    shown = np.array([example for prompt in prompts for example in prompt], int)
+    return np.bincount(shown, minlength=problem.size)[: problem.size]
 
 
 def unseen_examples(problem: Problem, prior: Sequence[Trial]) -> np.ndarray:
@@ -49,17 +48,14 @@ def run(
     """Spend at most `budget` tokens. `prior` holds the trials of an earlier version of the pool."""
     unseen = unseen_examples(problem, prior)
     if budget < (least := costs.least_budget(problem, unseen)):
-        raise InputError(
-            f"a budget of {budget:,} tokens is too small to value {len(unseen):,} examples; "
-            f"the least that works is {least}"
-        )
+        raise costs.BudgetTooSmall(budget, least, f"to show {len(unseen):,} examples")
     pilot_rng, race_rng, search_rng, heat_rng = rng.spawn(4)
     ledger = Ledger(scorer, budget, list(prior))
     if not prior:
         _pilot(problem, ledger, pilot_rng)
     design = Design(problem)
     response = fit_response(problem, ledger.trials[:1])
-    anchors = response.anchors(problem.query_tokens[response.panel], 2 * costs.ANCHORS)
+    anchors = response.anchors(problem.query_tokens[response.panel], costs.ANCHORS)
     _race(design, ledger, race_rng, unseen, anchors)
     finalists = search_prompts(design, ledger, search_rng, anchors, ledger.left * _SEARCH)
     prompt, signal = run_heats(problem, ledger, heat_rng, finalists)
@@ -90,7 +86,7 @@ def _race(
     problem = design.problem
     everyone = problem.by_class()
     if len(unseen):
-        tokens = np.cumsum(problem.query_tokens[anchors])[: costs.ANCHORS]
+        tokens = np.cumsum(problem.query_tokens[anchors])
         fits = sum(costs.cover_tokens(problem, unseen, t) <= 0.45 * ledger.left for t in tokens)
         # Examples that were seen before fill the places of a class with few new ones.
         members = [
@@ -100,11 +96,12 @@ def _race(
         count = covering_count(list(map(len, members)), problem.shots)
         prompts = balanced_prompts(rng, members, problem.shots, count)
         ledger.must_run("race", prompts, anchors[: max(fits, costs.FEWEST_ANCHORS)])
-    anchors = anchors[: costs.ANCHORS]
+    anchors = anchors[:_RACE_ANCHORS]
     response = fit_response(problem, ledger.trials)
     last = 1.6 * problem.stable_per_class
     rounds = 4 + max(0, round(np.log2(problem.size / 1000) / 2))
     each = problem.prompt_tokens + problem.query_tokens[anchors].sum()
+    each += _RACE_OTHERS * problem.query_tokens[response.panel].mean()
     count = int(ledger.left * _RACE / rounds / each)
     first = max(last, count * problem.shots / problem.classes / 1.5)
     for per_class in np.geomspace(first, last, rounds).round().astype(int) if count else ():
@@ -112,7 +109,8 @@ def _race(
         survivors = narrow([(1.0, estimate)], np.arange(problem.size), per_class)
         prompts = min(count, _MOST_LOOKS * len(survivors) // problem.shots)
         members = problem.by_class(survivors)
-        ledger.run("race", balanced_prompts(rng, members, problem.shots, prompts), anchors)
+        queries = with_others(rng, anchors, response.panel, _RACE_OTHERS, prompts)
+        ledger.run("race", balanced_prompts(rng, members, problem.shots, prompts), queries)
 
 
 def values(problem: Problem, search: Search, eps: float | None, weight: float) -> Values:
@@ -128,17 +126,7 @@ def values(problem: Problem, search: Search, eps: float | None, weight: float) -
         # The last round's prompts lead chance clearly even where random ones barely do.
         eps = default_eps(_random_trials(robust)[:1] + _random_trials(robust)[-1:], problem.gold) if eps is None else eps
         estimates.append((weight, estimate([trial.perturbed(eps) for trial in robust])))
-    points = 100 if problem.classes > 1 else 1
-    parts = [points * np.array(each.values()) for _, each in estimates]
-    # Clean and robust scores come from the same calls, so their errors add up.
-    value, stderr = sum(w * part for (w, _), part in zip(estimates, parts, strict=True))
+    clean, *rest = (problem.points * np.array(each.values()) for _, each in estimates)
+    stable_set = narrow(estimates, np.arange(problem.size), problem.stable_per_class)
     assert search.prompt is not None
-    return Values(
-        value=value,
-        generalization=parts[0][0],
-        robustness=parts[1][0] if len(parts) > 1 else np.full(problem.size, np.nan),
-        stderr=stderr,
-        stable_set=narrow(estimates, np.arange(problem.size), problem.stable_per_class),
-        prompt=search.prompt,
-        eps=eps if len(parts) > 1 else None,
-    )
+    return Values.combine(clean, rest[0] if rest else None, weight, eps, stable_set, search.prompt)

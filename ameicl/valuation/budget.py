@@ -6,11 +6,23 @@ from ameicl.errors import InputError
 from ameicl.valuation.problem import Problem, Scorer, Stage, Trial
 from ameicl.valuation.sampling import covering_count
 
-ANCHORS = 6
+ANCHORS = 5
 FEWEST_ANCHORS = 2
 _PAPER_PROMPTS = 1000
 _PANEL = 100
 _ENOUGH = 300_000
+
+
+class BudgetTooSmall(InputError):
+    def __init__(self, budget: int, least: int, purpose: str) -> None:
+        super().__init__(
+            f"a budget of {budget:,} tokens is too small {purpose}; the least that works is {least}"
+        )
+        self.budget, self.least, self.purpose = budget, least, purpose
+
+    def scaled(self, whole: int, share: float) -> "BudgetTooSmall":
+        """The same error for a `whole` budget, of which the method was given a `share`."""
+        return BudgetTooSmall(whole, int(np.ceil(self.least / share)) + (share < 1), self.purpose)
 
 
 def _call_tokens(problem: Problem) -> float:

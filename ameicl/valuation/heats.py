@@ -84,9 +84,9 @@ def _random_hits(
     return np.zeros(0) if trial is None else hits(trial.logits, problem.gold[trial.queries]).ravel()
 
 
-def exceeds_luck(gains: np.ndarray) -> bool:
+def exceeds_luck(gains: np.ndarray, level: float = _FALSE_SIGNAL) -> bool:
     """A one-sided t-test of paired gains, one for each query."""
     if len(gains) < 2:
         return False
     error = gains.std(ddof=1) / np.sqrt(len(gains))
-    return bool(gains.mean() > student.isf(_FALSE_SIGNAL, len(gains) - 1) * error + 1e-12)
+    return bool(gains.mean() > student.isf(level, len(gains) - 1) * error + 1e-12)

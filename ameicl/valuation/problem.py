@@ -1,7 +1,7 @@
 """What a valuation is given, what it observes and what it returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Protocol
 
@@ -29,6 +29,11 @@ class Problem:
     @property
     def size(self) -> int:
         return len(self.labels) - self.retired
+
+    @property
+    def points(self) -> int:
+        """Accuracy is reported in percent, and a free-text metric as it is."""
+        return 100 if self.classes > 1 else 1
 
     @cached_property
     def prompt_tokens(self) -> float:
@@ -89,4 +94,20 @@ class Values:
     stable_set: np.ndarray
     prompt: np.ndarray
     eps: float | None
-    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def combine(
+        cls,
+        clean: np.ndarray,
+        robust: np.ndarray | None,
+        weight: float,
+        eps: float | None,
+        stable_set: np.ndarray,
+        prompt: np.ndarray,
+    ) -> "Values":
+        """`clean` and `robust` each hold effects and their standard errors, [2, examples]."""
+        if robust is None:
+            return cls(clean[0], clean[0], clean[0] * np.nan, clean[1], stable_set, prompt, None)
+        # Both come from the same calls, so their errors add up.
+        value, stderr = clean + weight * robust
+        return cls(value, clean[0], robust[0], stderr, stable_set, prompt, eps)

@@ -1,0 +1,155 @@
+"""Commands that make a run folder, or use one."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ameicl.cli import options
+from ameicl.cli.options import command
+
+EXAMPLE = Path(__file__).parent.parent / "example"
+EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def register(commands: Any) -> None:
+    parser = command(commands, "value", value)
+    parser.set_defaults(resumable=True)
+    parser.add_argument("pool", metavar="POOL", help="CSV, TSV, JSON, JSONL, Parquet, xlsx or a dataset id")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (needed unless --dry-run)")
+    parser.add_argument("--dev", metavar="FILE", help="default: held out from the pool")
+    parser.add_argument("--test", metavar="FILE", help="scored at the end; plays no part in any choice")
+    parser.add_argument("--method", default="adaptive", metavar="NAME", help="adaptive (default) or paper")
+    parser.add_argument("--budget", type=options.positive, metavar="TOKENS", help="never exceeded (default: a tenth of the paper's)")
+    parser.add_argument("--metric", metavar="NAME", help="accuracy; for free text loglik, exact, bleu or rouge")
+    parser.add_argument("--eps", type=float, metavar="X", help="size of the robustness step (default: suits the model)")
+    parser.add_argument("--lambda", dest="robust_weight", type=float, default=1.0, metavar="X", help="weight of the robust value")
+    parser.add_argument("--dry-run", action="store_true", help="only say how many tokens and how long")
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument("--update", action="store_true", help="the pool has changed: build on DIR's scores")
+    earlier.add_argument("--restart", action="store_true", help="move DIR's run to DIR/earlier and start again")
+    options.add_task(parser)
+    options.add_engine(parser)
+
+    parser = command(commands, "example", example)
+    parser.set_defaults(resumable=True)
+    parser.add_argument("--out", type=Path, default=Path("runs/example"), metavar="DIR")
+    options.add_engine(parser, f"default: {EXAMPLE_MODEL}")
+
+    parser = _using_a_run(commands, "evaluate", evaluate)
+    parser.add_argument("--test", required=True, metavar="FILE")
+    parser.add_argument("--prompts", type=options.positive, default=50, metavar="N", help="drawn from the stable set")
+    options.add_engine(parser, "default: the run's own")
+
+    parser = _using_a_run(commands, "predict", predict)
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="CSV, TSV, JSON, JSONL, Parquet or xlsx")
+    parser.add_argument("--overwrite", action="store_true")
+    parser.add_argument("--no-offsets", dest="offsets", action="store_false", help="leave out the fitted label offsets")
+    options.add_engine(parser, "default: the run's own")
+
+    parser = _using_a_run(commands, "export", export)
+    parser.add_argument("--format", required=True, metavar="NAME", help="text, messages, langchain, dspy or lm-eval")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
+    parser.add_argument("--overwrite", action="store_true")
+
+    _using_a_run(commands, "report", report)
+
+
+def _using_a_run(commands: Any, name: str, run: Any) -> Any:
+    parser = command(commands, name, run)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
+    return parser
+
+
+def value(arguments: Namespace) -> None:
+    """Value each example of a pool, and choose the best prompt."""
+    from ameicl.errors import InputError
+    from ameicl.run import pipeline
+    from ameicl.run.units import duration
+
+    spec = options.engine_spec(arguments)
+    if arguments.dry_run:
+        plan = pipeline.forecast(arguments.pool, arguments.dev, spec, options.settings(arguments))
+        print(
+            f"{plan.examples:,} examples, {plan.shots} shots: about {plan.tokens:,} tokens and "
+            f"{duration(plan.seconds)}, projected from {plan.tokens_per_second:,.0f} tokens/s."
+        )
+    elif arguments.out is None:
+        raise InputError("name the run folder with --out")
+    else:
+        files = (arguments.pool, arguments.dev, arguments.test)
+        folder = {"out": arguments.out, "update": arguments.update, "restart": arguments.restart}
+        print(pipeline.value(*files, engine=spec, **folder, **options.setting_options(arguments)))
+
+
+def example(arguments: Namespace) -> None:
+    """Run `value` on the small set of support tickets that comes with ameicl."""
+    from ameicl.run import pipeline
+
+    arguments.model = arguments.model or EXAMPLE_MODEL
+    files = (EXAMPLE / f"{name}.csv" for name in ("train", "dev", "test"))
+    template = "Ticket: {text}\nTeam:"
+    print(pipeline.value(*files, engine=options.engine_spec(arguments), out=arguments.out, template=template))
+
+
+def evaluate(arguments: Namespace) -> None:
+    """Test many prompts from a run's stable set: their mean, spread and worst."""
+    from ameicl.run import use
+    from ameicl.run.folder import write_text
+    from ameicl.run.result import Result
+    from ameicl.run.summary import figure
+
+    result = Result.load(arguments.folder)
+    spec = use.spec_of(result, **options.engine_options(arguments))
+    found = use.evaluate(result, arguments.test, spec, arguments.prompts)
+    print(
+        f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
+        f"{figure(result, found['mean'])}, std {found['std']:.1f}, worst {figure(result, found['worst'])}. "
+        f"Chosen prompt: {figure(result, found['chosen'])}."
+    )
+    path = arguments.folder / "evaluations.jsonl"
+    write_text(path, (path.read_text("utf-8") if path.exists() else "") + json.dumps(found) + "\n")
+
+
+def predict(arguments: Namespace) -> None:
+    """Label a file with a run's prompt."""
+    from ameicl.run import use, writers
+    from ameicl.run.result import Result
+
+    result = Result.load(arguments.folder)
+    writers.check_target(arguments.out, arguments.overwrite, writers.SUFFIXES)
+    spec = use.spec_of(result, **options.engine_options(arguments))
+    found = use.predict(result, arguments.file, spec, arguments.offsets)
+    writers.write_records(arguments.out, found.records)
+    remarks = [f"Wrote {len(found.records):,} rows to {arguments.out}"]
+    remarks += [f"{n:,} {kind}" for kind, n in (("empty", found.empty), ("shortened", found.shortened)) if n]
+    remarks += ["with label offsets"] if found.used_offsets else []
+    remarks += [] if found.accuracy is None else [f"accuracy {found.accuracy:.1f}%"]
+    print("; ".join(remarks) + ".")
+
+
+def export(arguments: Namespace) -> None:
+    """Write a run's prompt for another tool."""
+    from ameicl.run.export import export as exported
+    from ameicl.run.folder import write_text
+    from ameicl.run.result import Result
+    from ameicl.run.writers import check_target
+
+    text = exported(Result.load(arguments.folder), arguments.format)
+    if arguments.out is None:
+        sys.stdout.buffer.write(text.encode())
+    else:
+        check_target(arguments.out, arguments.overwrite)
+        write_text(arguments.out, text)
+
+
+def report(arguments: Namespace) -> None:
+    """Write DIR/report.html, one self-contained page about a run."""
+    from ameicl.run.folder import write_text
+    from ameicl.run.report import report as page
+    from ameicl.run.result import Result
+
+    write_text(path := arguments.folder / "report.html", page(Result.load(arguments.folder)))
+    print(path)

@@ -1,0 +1,62 @@
+"""Read and check a valuation's data, before any model is loaded."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ameicl.data.splits import Splits, split, usable
+from ameicl.data.table import Source, read_table
+from ameicl.data.task import Example, infer_task
+from ameicl.errors import InputError
+from ameicl.run.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    splits: Splits
+    test: list[Example] | None
+
+
+def read_inputs(
+    pool: Source,
+    dev: Source | None,
+    test: Source | None,
+    settings: Settings,
+    held_out: list[Example] | None = None,
+) -> Inputs:
+    """`held_out` is the dev set of an earlier version of this pool, which an update must keep."""
+    tables = [read_table(pool, "pool"), *([] if dev is None else [read_table(dev, "dev")])]
+    test_table = None if test is None else read_table(test, "test")
+    try:
+        task = infer_task(
+            tables,
+            tables[-1] if settings.unlabelled else tables[0],
+            settings.free_text,
+            settings.template,
+            settings.instruction,
+            settings.text_column,
+            settings.label_column,
+            settings.labels,
+        )
+    except InputError as error:
+        if settings.unlabelled and dev is None and "label" in str(error):
+            raise InputError("an unlabelled pool needs a labelled --dev file") from error
+        raise
+    rows = task.examples(tables[0], labelled=not settings.unlabelled or dev is None)
+    splits = split(
+        task,
+        rows,
+        held_out if dev is None else task.examples(tables[1]),
+        np.random.default_rng([settings.seed, 1]),
+        settings.pairing if settings.unlabelled else None,
+    )
+    test_rows = test_table and task.examples(test_table)
+    if test_table and test_rows:
+        usable(test_rows, test_table.name)
+    return Inputs(splits, test_rows)
+
+
+def fingerprint(examples: Iterable[Example]) -> str:
+    return hashlib.sha256("".join(example.key for example in examples).encode()).hexdigest()[:24]

@@ -1,0 +1,52 @@
+"""What a user can choose about a valuation."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ameicl.errors import InputError
+from ameicl.run.answers import Metric, load_metric
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str = "adaptive"  # or "paper"
+    shots: int | None = None
+    budget: int | None = None  # tokens
+    seed: int = 0
+    unlabelled: bool = False
+    pairing: str = "random"  # an unlabelled text gets a "random" label, or "all" of them
+    template: str | None = None
+    instruction: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    labels: Mapping[Any, str] | None = None  # a file's label -> the word in the prompt
+    chat: bool | None = None  # None: if the model has a chat template
+    metric: str | Metric | None = None
+    eps: float | None = None
+    robust_weight: float = 1.0  # the paper's lambda
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("method", ("adaptive", "paper")), ("pairing", ("random", "all"))):
+            if getattr(self, name) not in allowed:
+                raise InputError(f"unknown {name} {getattr(self, name)!r}; choose {' or '.join(allowed)}")
+        for name, least in (("shots", 1), ("budget", 1), ("seed", 0), ("eps", 0), ("robust_weight", 0)):
+            number = getattr(self, name)
+            if number is not None and not least <= number < math.inf:
+                raise InputError(f"{name} must be at least {least}, not {number}")
+        if self.metric is not None:
+            load_metric(self.metric)
+
+    @property
+    def free_text(self) -> bool | None:
+        """None leaves it to the data."""
+        return None if self.metric is None else self.metric != "accuracy"
+
+    def as_json(self) -> dict[str, Any]:
+        plain = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain["labels"] = self.labels and {str(raw): word for raw, word in self.labels.items()}
+        if callable(self.metric):
+            name = getattr(self.metric, "__qualname__", type(self.metric).__name__)
+            plain["metric"] = f"python:{self.metric.__module__}.{name}"
+        return plain
