@@ -9,7 +9,7 @@ import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from ameicl.bench.loads import Load, Loads
 from ameicl.bench.measure import flops_per_token, matmul_gflops, peak_memory_gb, timed
 from ameicl.bench.plain import plain_loop
 from ameicl.engine import hardware
@@ -24,6 +25,10 @@ from ameicl.engine.checkpoint import loading
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.job import Job, Readings
+from ameicl.engine.packed import PackedPath
+from ameicl.engine.readout import Readout
+from ameicl.engine.trunk import Trunk
+from ameicl.kernels import REFERENCE
 from ameicl.errors import EngineError, InputError
 
 PEERS = ("ameicl", "ameicl-strings", "ameicl-unpacked", "plain", "vllm-eager", "vllm-compiled")
@@ -31,18 +36,6 @@ PEERS = ("ameicl", "ameicl-strings", "ameicl-unpacked", "plain", "vllm-eager", "
 _PLAIN_SEQUENCES = 96
 # Mean difference in log-probability. Peers keep a 16-bit head, whose logits step by up to 0.5.
 _AGREEMENT = {"float32": 1e-3, "bfloat16": 0.3, "float16": 0.1}
-
-
-@dataclass(frozen=True)
-class Load:
-    prefixes: list[str]
-    queries: list[str]
-    labels: list[str]
-
-    def job(self, encoder: Encoder) -> Job:
-        choices = [tuple(self.labels)] * len(self.queries)
-        parts = [encoder.calls(prefix, self.queries, choices) for prefix in self.prefixes]
-        return Job([c for part in parts for c in part[0]], [s for part in parts for s in part[1]])
 
 
 _peer: Callable[[Load, Job], Readings]
@@ -115,7 +108,7 @@ def speed(
                 name: worker.submit(_measure, load, sample if name == "plain" else job).result()
                 for name, worker in workers.items()
             }
-            _check_agreement({name: result[1] for name, result in results.items()}, spec.dtype)
+            check_agreement({name: result[1] for name, result in results.items()}, spec.dtype)
             return results
 
         records = []
@@ -123,6 +116,7 @@ def speed(
             turn(draw(min(prompts, 12), min(queries, 12)))  # warms up, and checks before timing
             turns = [turn(draw(prompts, queries)) for _ in range(repeats)]
             limit = matmul_gflops(hardware.DTYPES[spec.dtype], device)
+            first = len(records)
             for name in peers:
                 seconds, readings, memory = zip(*(each[name] for each in turns), strict=True)
                 rates = np.array([len(r.logprobs) for r in readings]) / seconds
@@ -142,10 +136,36 @@ def speed(
                         "peak_gb": max(memory),
                     }
                 )
+                records[-1]["our_lead"] = records[first]["queries_per_s"] / records[-1]["queries_per_s"]
     return records
 
 
-def _check_agreement(readings: dict[str, Readings], dtype: str) -> None:
+class _NoModel(Trunk):
+    """Stands in for the model, so that only the host's work is timed."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+
+    def use_attention(self, name: str) -> None:
+        pass
+
+    def __call__(self, tokens: torch.Tensor, **arguments: Any) -> tuple[torch.Tensor, Any]:
+        return torch.zeros(*tokens.shape, 1), None
+
+
+def host_rate(loads: Loads) -> dict[str, Any]:
+    """Tokens per second that the host prepares, from strings to each pass's tensors."""
+    path = PackedPath(_NoModel(), REFERENCE, 16384, 0)
+
+    def prepare(load: Load) -> int:
+        readout = Readout(load.job(loads.encoder))
+        return sum(tokens for _, tokens in path.hidden_states(readout.trie, readout.wanted))
+
+    runs = [timed(partial(prepare, loads.draw(100, 100))) for _ in range(5)]
+    return {"model": loads.spec.model, "host_tokens_per_s": np.median([n / s for s, n in runs])}
+
+
+def check_agreement(readings: dict[str, Readings], dtype: str) -> None:
     (first, expected), *others = readings.items()
     for name, got in others:
         calls = min(len(expected.logprobs), len(got.logprobs))

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ameicl.errors import InputError
@@ -10,6 +11,8 @@ from ameicl.errors import InputError
 if TYPE_CHECKING:
     from ameicl.engine.factory import EngineSpec
     from ameicl.run.settings import Settings
+
+EXAMPLE = Path(__file__).parent.parent / "example"
 
 
 def command(commands: Any, name: str, run: Callable[[Namespace], None]) -> ArgumentParser:
@@ -23,6 +26,10 @@ def positive(text: str) -> int:
     if (number := int(text)) < 1:
         raise ValueError(text)
     return number
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def escaped(text: str) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 from ameicl.cli import options
 from ameicl.cli.options import command
 
-EXAMPLE = Path(__file__).parent.parent / "example"
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -89,7 +88,7 @@ def example(arguments: Namespace) -> None:
     from ameicl.run import pipeline
 
     arguments.model = arguments.model or EXAMPLE_MODEL
-    files = (EXAMPLE / f"{name}.csv" for name in ("train", "dev", "test"))
+    files = (options.EXAMPLE / f"{name}.csv" for name in ("train", "dev", "test"))
     template = "Ticket: {text}\nTeam:"
     print(pipeline.value(*files, engine=options.engine_spec(arguments), out=arguments.out, template=template))
 

@@ -20,7 +20,7 @@ MOST_ROWS = 2_000_000
 _MOST_NESTING = 8
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]+))??(?::([^:]+))?")
 _TEXT = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson")
-_SUFFIXES = (*_TEXT, ".parquet", ".xlsx", ".xlsm")
+SUFFIXES = (*_TEXT, ".parquet", ".xlsx", ".xlsm")
 
 Source = Any  # a path, a dataset id, a DataFrame, a datasets.Dataset or a list of dicts
 
@@ -126,7 +126,7 @@ def _from_name(name: str, role: str) -> list[Any]:
         path = Path(file).expanduser()
     suffix = path.suffix.lower()
     hub = _HUB_ID.fullmatch(name)
-    if hub and not path.exists() and suffix not in _SUFFIXES:
+    if hub and not path.exists() and suffix not in SUFFIXES:
         split = hub[3] or {"pool": "train", "dev": "validation"}.get(role, "test")
         return _from_object(require("datasets", "datasets").load_dataset(hub[1], hub[2], split=split))
     if path.stat().st_size > MOST_BYTES:
@@ -136,7 +136,7 @@ def _from_name(name: str, role: str) -> list[Any]:
     if suffix in (".xlsx", ".xlsm"):
         return grid.records(grid.worksheet(path, sheet))
     if suffix not in _TEXT:
-        raise InputError(f"it must be a file ending in one of {' '.join(_SUFFIXES)}")
+        raise InputError(f"it must be a file ending in one of {' '.join(SUFFIXES)}")
     text = _decode(path.read_bytes())
     return _json(text) if "json" in suffix else grid.records(grid.delimited(text, suffix))
 

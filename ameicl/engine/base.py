@@ -153,14 +153,19 @@ class Engine(ABC):
         `gold`, the index of each query's right label, asks for robustness directions too.
         """
         parts = [self.run(job) for job in self.jobs(prefixes, queries, labels, gold)]
+        return self.gather(parts, (len(prefixes), len(queries), len(labels)), gold is not None)
 
-        def gather(name: str) -> np.ndarray:
+    @staticmethod
+    def gather(parts: Sequence[Readings], shape: tuple[int, int, int], robust: bool) -> Scores:
+        """Join the readings of `jobs`."""
+
+        def whole(name: str) -> np.ndarray:
             flat = np.concatenate([part.arrays[name] for part in parts]) if parts else np.zeros(0)
-            return flat.reshape(len(prefixes), len(queries), len(labels))
+            return flat.reshape(shape)
 
         return Scores(
-            gather("logprobs"),
-            None if gold is None else gather("direction"),
+            whole("logprobs"),
+            whole("direction") if robust else None,
             sum(part.computed_tokens for part in parts),
             sum(part.cached_tokens for part in parts),
         )

@@ -7,7 +7,7 @@ tokens of the word before it, so each piece is tokenised once, behind that word,
 import re
 import secrets
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any
 
@@ -60,6 +60,7 @@ class Encoder:
         self._short_piece = lru_cache(_CACHED_PIECES)(self._tokenize)
         self._short_seam = lru_cache(_CACHED_PIECES)(self._seam)
         self._labels = lru_cache(1024)(self._label_set)
+        self.token_text = lru_cache(_CACHED_PIECES)(lambda token: self.decode([token]))
         self._local = True
         self._local = all(
             self._join(a, self.encode(a), b) == self.encode(a + b) for a, b in product(*_SEAM_PROBE)
@@ -79,6 +80,16 @@ class Encoder:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, at least."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def joined(self, prefix: str, texts: Iterable[str]) -> list[Ids]:
+        """The ids of `prefix + text` for each text."""
+        head, word = self.encode(prefix), self._last_word(prefix)
+        return [self._join(prefix, head, text, word) for text in texts]
 
     def calls(
         self, prefix: str, queries: Iterable[str], labels: Iterable[tuple[str, ...]]

@@ -72,14 +72,15 @@ class RayEngine(Engine):
         workers = spec.workers or (room if gpus else len(ray.nodes()))
         if not 0 < workers <= room:
             raise InputError(f"Ray has room for {room} copies of the model, not {workers}")
-        threads = None if gpus else cpus // workers
+        options = dict(spec.options)
+        threads = options.pop("threads", None if gpus else cpus // workers)
         replica = ray.remote(_Replica).options(
             num_gpus=spec.gpus if gpus else 0,
             num_cpus=threads or 1,
             max_restarts=_RESTARTS,
             max_task_retries=_RESTARTS,
         )
-        alone = replace(spec, workers=None, ray_address=None)
+        alone = replace(spec, workers=None, ray_address=None, options=options)
         self._replicas = [replica.remote(alone, threads) for _ in range(workers)]
         described = _get([each.describe.remote() for each in self._replicas])
         self.pids = [pid for pid, *_ in described]

@@ -25,7 +25,8 @@ class RemoteEngine(Engine):
         self.info = ModelInfo(**about["info"])
         self.has_hidden_states = about["has_hidden_states"]
         self.batch_tokens = about["batch_tokens"]
-        self._request_tokens = about["request_tokens"]
+        self._request_tokens = min(about["limits"]["request_tokens"], about["limits"]["body_bytes"] // 8)
+        self._request_scores = about["limits"]["request_scores"]
         backend = Tokenizer.from_str(about["tokenizer"])
         self.encoder = Encoder(
             PreTrainedTokenizerFast(tokenizer_object=backend, **about["tokenizer_options"])
@@ -33,7 +34,9 @@ class RemoteEngine(Engine):
         self.name = f"ameicl server at {connection.url}, running {about['name']}"
 
     def _parts(self, job: Job) -> Iterator[range]:
-        return job.slices(self._request_tokens // 2)
+        step = max(1, self._request_scores // (job.width + 1024 * job.hidden))
+        for calls in job.slices(self._request_tokens):
+            yield from (calls[at : at + step] for at in range(0, len(calls), step))
 
     def _cost(self, job: Job) -> int:
         bodies = (_body(job.take(calls)) for calls in self._parts(job))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -40,7 +40,12 @@ def _charge(bench: Workbench, settings: Settings) -> None:
     bench.charge(Job.necessary_tokens if settings.budget is None else bench.scoring.engine.cost)
 
 
-def planned_tokens(bench: Workbench, settings: Settings, prior: Sequence[Trial] = ()) -> int:
+def planned_tokens(
+    bench: Workbench,
+    settings: Settings,
+    prior: Sequence[Trial] = (),
+    variant: paper.Settings = paper.PUBLISHED,
+) -> int:
     """What the method will compute, known without a model call: exact for the paper's method
     under no budget, and otherwise a limit that runs come close to."""
     _charge(bench, settings)
@@ -49,13 +54,13 @@ def planned_tokens(bench: Workbench, settings: Settings, prior: Sequence[Trial] 
     problem = bench.problem
     if settings.method == "adaptive":
         return budget.default_budget(problem, adaptive.unseen_examples(problem, prior))
-    _, _, prompts = paper.draw(problem, _rng(settings).spawn(1)[0], paper.PUBLISHED)
+    _, _, prompts = paper.draw(problem, _rng(settings).spawn(1)[0], variant)
     dev = np.arange(problem.dev)
     return sum(bench.cost(each, np.tile(dev, (len(each), 1))) for each in prompts)
 
 
 def run_experiment(
-    bench: Workbench, settings: Settings, prior: Sequence[Trial] = (), progress: bool = False
+    bench: Workbench, settings: Settings, prior: Sequence[Trial] = (), progress: bool = False, variant: paper.Settings = paper.PUBLISHED
 ) -> Experiment:
     engine, notes = bench.scoring.engine, []
     replayer = None
@@ -63,7 +68,7 @@ def run_experiment(
         replayer = engine.spec and engine.spec.for_robustness(engine.info.model)
         if replayer is None:
             notes.append("Values rest on clean scores only: robustness needs the model's weights here.")
-    planned = planned_tokens(bench, settings, prior)
+    planned = planned_tokens(bench, settings, prior, variant)
     limit = settings.budget if settings.method == "paper" else planned
     share = 1 - _REPLAY_SHARE[settings.method] if replayer and settings.budget else 1
     clean_limit = None if limit is None else int(limit * share)
@@ -72,7 +77,7 @@ def run_experiment(
     with showing(bench.scoring, "Scoring prompts", clean_limit or planned, progress):
         try:
             if settings.method == "paper":
-                search = paper.run(problem, bench, _rng(settings), clean_limit)
+                search = paper.run(problem, bench, _rng(settings), clean_limit, variant)
             else:
                 search = adaptive.run(problem, bench, _rng(settings), int(planned * share), prior)
         except budget.BudgetTooSmall as error:
@@ -80,8 +85,8 @@ def run_experiment(
     if replayer:
         left = np.inf if settings.budget is None else settings.budget - bench.scoring.usage.tokens
         search = replace(search, trials=_replay(bench, search.trials, replayer, left, progress))
-    method = paper if settings.method == "paper" else adaptive
-    values = method.values(problem, search, settings.eps, settings.robust_weight)
+    valuate = partial(paper.values, settings=variant) if settings.method == "paper" else adaptive.values
+    values = valuate(problem, search, settings.eps, settings.robust_weight)
     if replayer and values.eps is None:
         notes.append("Values rest on clean scores only: the budget left no room for robustness.")
     return Experiment(search, values, bench.scoring.reset_usage(), limit, notes)

@@ -11,7 +11,7 @@ from ameicl.data.prompter import Prompter
 from ameicl.data.task import Example
 from ameicl.engine.base import Engine
 from ameicl.engine.encoding import unmark
-from ameicl.engine.job import Job
+from ameicl.engine.job import Job, Readings
 from ameicl.errors import EngineError, InputError
 from ameicl.run.answers import Metric, generate, generation_cost
 from ameicl.run.store import Scored, Store
@@ -46,6 +46,7 @@ class Scoring:
         self.metric = metric
         self.answer_tokens = answer_tokens
         self.usage = Usage()
+        self.busy_seconds = 0.0  # spent on the engine by this object
         self.on_batch: Callable[[int, bool], None] = lambda tokens, stored: None
         self._charged: set[bytes] = set()
 
@@ -109,18 +110,42 @@ class Scoring:
                 scored_now = self._run(engine() if engine else self.engine, list(missing.values()), robust, normalize)
                 self.store.put(list(missing), scored_now)
                 known |= dict(zip(missing, scored_now, strict=True))
-            before = self.usage.tokens
-            for key in (key for key in dict.fromkeys(keys) if key not in self._charged):
-                self.usage.tokens += known[key].tokens
-                self.usage.cached_tokens += known[key].cached
-                self.usage.seconds += known[key].seconds
-                self.usage.calls += len(rows[0][1])
-                self._charged.add(key)
-            self.on_batch(round(self.usage.tokens - before), not missing)
+            tokens = sum(self._charge(key, known[key], len(rows[0][1])) for key in keys)
+            self.on_batch(round(tokens), not missing)
             found += [known[key] for key in keys]
         shape = (len(rows), 1 + robust, len(rows[0][1]), -1)
         stacked = np.array([scored.logits for scored in found], float).reshape(shape)
         return stacked[:, 0], stacked[:, 1] if robust else None
+
+    def derive(self, job: Job, calls: int, reduce: Callable[[Readings], np.ndarray]) -> np.ndarray:
+        """Run any job, and store `calls` rows of numbers that are derived from its readings."""
+        digest = hashlib.sha256(repr((calls, job.gold, job.normalize, job.hidden)).encode())
+        for context, labels in zip(job.contexts, job.labels, strict=True):
+            digest.update(b"\xff\xff\xff\xff".join([context, *labels.tokens, b""]))
+        key = digest.digest()[:16]
+        if (scored := self.store.get(key)) is None:
+            start = time.perf_counter()
+            readings = self.engine.run(job)
+            flat = reduce(readings).astype(np.float32).ravel()
+            scored = Scored(flat, readings.computed_tokens, readings.cached_tokens, self._busy(start))
+            self.store.put([key], [scored])
+        self._charge(key, scored, calls)
+        return scored.logits.astype(float).reshape(calls, -1)
+
+    def _charge(self, key: bytes, scored: Scored, calls: int) -> float:
+        if key in self._charged:
+            return 0
+        self._charged.add(key)
+        self.usage.tokens += scored.tokens
+        self.usage.cached_tokens += scored.cached
+        self.usage.seconds += scored.seconds
+        self.usage.calls += calls
+        return scored.tokens
+
+    def _busy(self, start: float) -> float:
+        seconds = time.perf_counter() - start
+        self.busy_seconds += seconds
+        return seconds
 
     def _run(self, engine: Engine, rows: list[Row], robust: bool, normalize: bool) -> list[Scored]:
         start = time.perf_counter()
@@ -140,7 +165,7 @@ class Scoring:
             parts = [_without_absent_options(readings.logprobs, asked)]
             parts += [readings.arrays["direction"]] if robust else []
         flat = np.hstack([part.reshape(len(rows), -1) for part in parts]).astype(np.float32)
-        shares = np.array([tokens, cached, time.perf_counter() - start]) / len(rows)
+        shares = np.array([tokens, cached, self._busy(start)]) / len(rows)
         return [Scored(logits, *shares.tolist()) for logits in flat]
 
     def write(self, job: Job) -> tuple[list[str], int]:

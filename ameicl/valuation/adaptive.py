@@ -15,10 +15,13 @@ from ameicl.valuation.sampling import balanced_prompts, covering_count, stratifi
 from ameicl.valuation.utility import default_eps
 
 # Shares of the tokens left when each stage starts, after those that cover the pool.
-_PILOT, _RACE, _SEARCH = 0.17, 0.45, 0.55
+_PILOT, _RACE, _SEARCH = 0.17, 0.35, 0.55
+_COVER = 0.3  # at most, unless the pool needs more
 _PANEL = 100
-_RACE_ANCHORS, _RACE_OTHERS = 2, 3  # queries for each prompt after the first round
+_SEARCH_ANCHORS = 12
+_RACE_ANCHORS, _RACE_OTHERS = 3, 2  # queries for each prompt after the first round
 _FEWEST_PILOTS, _MOST_PILOTS = 6, 40
+_USEFUL_RACE = 240  # prompts
 _MOST_LOOKS = 24  # at one example in one round
 
 
@@ -55,8 +58,10 @@ def run(
         _pilot(problem, ledger, pilot_rng)
     design = Design(problem)
     response = fit_response(problem, ledger.trials[:1])
-    anchors = response.anchors(problem.query_tokens[response.panel], costs.ANCHORS)
-    _race(design, ledger, race_rng, unseen, anchors)
+    # With more classes, each call gives more numbers.
+    count = _SEARCH_ANCHORS if problem.classes <= 2 else _SEARCH_ANCHORS * 2 // 3
+    anchors = response.anchors(problem.query_tokens[response.panel], count)
+    _race(design, ledger, race_rng, unseen, anchors[: costs.ANCHORS])
     finalists = search_prompts(design, ledger, search_rng, anchors, ledger.left * _SEARCH)
     prompt, signal = run_heats(problem, ledger, heat_rng, finalists)
     return Search(ledger.trials, prompt, signal)
@@ -87,7 +92,7 @@ def _race(
     everyone = problem.by_class()
     if len(unseen):
         tokens = np.cumsum(problem.query_tokens[anchors])
-        fits = sum(costs.cover_tokens(problem, unseen, t) <= 0.45 * ledger.left for t in tokens)
+        fits = sum(costs.cover_tokens(problem, unseen, t) <= _COVER * ledger.left for t in tokens)
         # Examples that were seen before fill the places of a class with few new ones.
         members = [
             np.concatenate([new, rng.permutation(np.setdiff1d(all_, new))])[: max(len(new), problem.shots)]
@@ -102,7 +107,9 @@ def _race(
     rounds = 4 + max(0, round(np.log2(problem.size / 1000) / 2))
     each = problem.prompt_tokens + problem.query_tokens[anchors].sum()
     each += _RACE_OTHERS * problem.query_tokens[response.panel].mean()
-    count = int(ledger.left * _RACE / rounds / each)
+    affordable = ledger.left * _RACE / each
+    # A race of few prompts learns little, and the search makes better use of those tokens.
+    count = int(affordable * np.clip(affordable / _USEFUL_RACE, 0.5, 1) / rounds)
     first = max(last, count * problem.shots / problem.classes / 1.5)
     for per_class in np.geomspace(first, last, rounds).round().astype(int) if count else ():
         estimate = Estimate.fit(design, response, _random_trials(ledger.trials), updates=1)

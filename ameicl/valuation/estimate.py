@@ -12,7 +12,7 @@ from ameicl.valuation.problem import Problem, Trial
 from ameicl.valuation.response import Response
 from ameicl.valuation.sampling import balanced_prompts, best_of_each_class, quotas
 
-_KEPT_PER_STEP = 0.85
+_KEPT_PER_STEP = 0.9
 
 
 def fit_response(problem: Problem, trials: Sequence[Trial]) -> Response:
@@ -47,7 +47,8 @@ class Estimate:
 
     def _among(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For random prompts of these examples: the mean factors [examples, factors] with each
-        one in place of a typical one of its class, and the variance of each query's logits."""
+        one in place of a typical one of its class, and the variance that the other examples
+        and the order give each query's logits."""
         problem = self.problem
         members = problem.by_class(examples)
         typical = np.zeros((problem.classes, self.shifts.shape[1]))
@@ -57,7 +58,7 @@ class Estimate:
         drawn = self.effects.predict(prompts)
         # The draws only have to average over orders: the examples' mean is known exactly.
         luck = (self.shifts[prompts] - typical[problem.labels[prompts]]).sum(axis=1)
-        unknown = problem.shots * np.square(self.uncertainty[examples]).mean(axis=0)
+        unknown = (problem.shots - 1) * np.square(self.uncertainty[examples]).mean(axis=0)
         covariance = np.cov(drawn.T).reshape(len(unknown), -1)
         covariance += np.diag(self.effects.unexplained + unknown)
         factors = (drawn - luck).mean(axis=0) + self.shifts[examples]
@@ -65,7 +66,7 @@ class Estimate:
 
     def merits(self, examples: np.ndarray) -> np.ndarray:
         """Expected utility of a random prompt of these examples that shows each one."""
-        return self.response.utility(*self._among(examples))
+        return self.response.utility(*self._among(examples), self.uncertainty[examples])
 
     def values(self) -> tuple[np.ndarray, np.ndarray]:
         """Each example's marginal effect in the whole pool, and its standard error."""
@@ -99,7 +100,7 @@ def narrow(
     while True:
         members = problem.by_class(examples)
         largest = max(map(len, members))
-        share = _KEPT_PER_STEP if largest < 4 * per_class else 0.6
+        share = _KEPT_PER_STEP if largest < 6 * per_class else 0.6
         keep = max(per_class, int(largest * share))
         scores[examples] = sum(weight * each.merits(examples) for weight, each in estimates)
         examples = best_of_each_class(members, scores, keep)

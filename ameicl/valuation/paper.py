@@ -24,6 +24,11 @@ class Settings:
     l1_ratio: float = 0.5  # 1 is the Lasso, 0 is Ridge
     alpha: float | None = 0.01  # None: five-fold cross-validation
 
+    @property
+    def scale(self) -> float:
+        """The regression recovers marginal effects divided by this, the paper's v."""
+        return float(np.mean([1 / (rate * (1 - rate)) for rate in self.rates]))
+
 
 PUBLISHED = Settings()
 
@@ -82,12 +87,15 @@ def _beats_luck(trials: Sequence[Trial], gold: np.ndarray, rng: np.random.Genera
     return (1 + as_large) / (1 + _PERMUTATIONS) <= _FALSE_SIGNAL
 
 
+def design_matrix(memberships: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    return np.where(memberships, 1 / rates[:, None], -1 / (1 - rates[:, None]))
+
+
 def marginal_effects(
     memberships: np.ndarray, rates: np.ndarray, utilities: np.ndarray, settings: Settings = PUBLISHED
 ) -> tuple[np.ndarray, np.ndarray]:
     """Average marginal effects in units of utility, and their standard errors before shrinkage."""
-    p = rates[:, None]
-    design = memberships / p - ~memberships / (1 - p)
+    design = design_matrix(memberships, rates)
     target = utilities.astype(float)
     for rate in np.unique(rates):  # an intercept for each rate
         design[rates == rate] -= design[rates == rate].mean(axis=0)
@@ -98,10 +106,8 @@ def marginal_effects(
         model = ElasticNetCV(l1_ratio=settings.l1_ratio, cv=5, max_iter=20_000, tol=1e-3)
     else:
         model = ElasticNet(alpha=settings.alpha, l1_ratio=settings.l1_ratio, max_iter=20_000)
-    # The regression recovers AME / v.
-    v = np.mean([1 / (rate * (1 - rate)) for rate in settings.rates])
     stderr = target.std() / np.sqrt(np.square(design).sum(axis=0).clip(min=1))
-    return v * model.fit(design, target).coef_, v * stderr
+    return settings.scale * model.fit(design, target).coef_, settings.scale * stderr
 
 
 def values(

@@ -14,11 +14,10 @@ from ameicl.valuation.effects import Design
 from ameicl.valuation.estimate import Estimate, fit_response, narrow
 from ameicl.valuation.problem import Problem, Trial
 from ameicl.valuation.response import Response
-from ameicl.valuation.sampling import ascending_prompt, balanced_prompts, with_others
+from ameicl.valuation.sampling import ascending_prompt, balanced_prompts
 from ameicl.valuation.utility import smooth_utility
 
 _GENERATIONS = 6
-_OTHERS = 6  # panel queries beside the anchors, different in each generation
 _PARENTS = 8
 _PROPOSALS = 3000
 _MOST_CHILDREN = 200
@@ -77,7 +76,6 @@ def search_prompts(
     panel = ledger.trials[0].queries[0]
     on_panel = problem.prompt_tokens + problem.query_tokens[panel].sum()
     on_anchors = problem.prompt_tokens + problem.query_tokens[anchors].sum()
-    on_anchors += _OTHERS * problem.query_tokens[panel].mean()
     checks = max(2, int(_PANEL_SHARE * tokens / on_panel))
     generations = min(_GENERATIONS, checks)
     children = int(max(tokens - checks * on_panel, 0) / generations / on_anchors)
@@ -88,8 +86,7 @@ def search_prompts(
         proposals = _propose(estimate, ranking, rng)
         seen = {prompt.tobytes() for prompt in ranking.prompts}
         count = np.clip(children, 1, _MOST_CHILDREN)
-        picked = proposals[varied(proposals, count, seen)]
-        ledger.run("search", picked, with_others(rng, anchors, panel, _OTHERS, 1)[0])
+        ledger.run("search", proposals[varied(proposals, count, seen)], anchors)
         ranking = _Ranking.of(problem, response, ledger.trials)
         due = (checks + generation) // generations
         unchecked = ranking.prompts[~ranking.on_panel][: 20 * due]

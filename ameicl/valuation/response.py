@@ -93,9 +93,20 @@ class Response:
         spread = np.einsum("fqc,fqc->q", np.tensordot(covariance, self.basis, 1), self.basis)
         return spread / max(self.basis.shape[-1] - 1, 1) + self.noise
 
-    def utility(self, factors: np.ndarray, variance: np.ndarray, blur: bool = False) -> np.ndarray:
-        """Expected utility [prompts] on the panel, for factors [prompts, factors]."""
+    def utility(
+        self,
+        factors: np.ndarray,
+        variance: np.ndarray,
+        errors: np.ndarray | None = None,
+        blur: bool = False,
+    ) -> np.ndarray:
+        """Expected utility [prompts] on the panel, for factors [prompts, factors] that have these
+        standard `errors`, when each query's logits have a further `variance`."""
         measure = smooth_utility if blur else expected_utility
-        step = max(1, _CELLS_AT_ONCE // self.mean.size)
-        parts = (np.tensordot(factors[at : at + step], self.basis, 1) for at in range(0, len(factors), step))
-        return np.concatenate([measure(self.mean + part, self.gold, variance) for part in parts])
+        power = np.square(self.basis).sum(axis=-1) / max(self.basis.shape[-1] - 1, 1)
+        step, parts = max(1, _CELLS_AT_ONCE // self.mean.size), []
+        for at in range(0, len(factors), step):
+            logits = self.mean + np.tensordot(factors[at : at + step], self.basis, 1)
+            own = 0.0 if errors is None else np.square(errors[at : at + step]) @ power
+            parts.append(measure(logits, self.gold, variance + own))
+        return np.concatenate(parts)

@@ -1,0 +1,114 @@
+"""What every method in a comparison gets: the same engine, data, test rows and stored scores."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ameicl.data.splits import classes_of
+from ameicl.data.task import Example
+from ameicl.errors import InputError
+from ameicl.run.evaluation import fit_queries, logits_under
+from ameicl.run.settings import Settings
+from ameicl.run.workbench import Workbench
+from ameicl.valuation.problem import Trial
+from ameicl.valuation.sampling import ascending_prompt, balanced_prompts, best_of_each_class, distinct_prompts
+
+Prompt = Sequence[Example]
+Classifier = Callable[[Prompt, Sequence[Example]], np.ndarray]  # -> logits [queries, classes]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    prompts: int = 50  # evaluated for each method
+    pool_prompts: int = 1000  # R, for CondAcc, Datamodels and TopPrompts
+    subsets: int = 100  # of the paper's method
+    many_shots: int = 32  # at most
+    dataicl_prompts: bool = False  # only require every class to appear, as DataICL does
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """What a method chose: prompts for the stable-set protocol, and maybe one best prompt."""
+
+    prompts: Sequence[Prompt]
+    single: Prompt | None = None
+    classify: Classifier | None = None  # for methods that do not just read the label logits
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Arena:
+    def __init__(self, bench: Workbench, test: Sequence[Example], settings: Settings, protocol: Protocol) -> None:
+        if not bench.task.labels:
+            raise InputError("the benchmarks need a task with classes, not free-text answers")
+        self.bench = bench
+        self.problem = bench.problem
+        self.scoring = bench.scoring
+        self.test = test
+        self.settings = settings
+        self.protocol = protocol
+        self.dev = np.arange(self.problem.dev)
+        self.dev_gold = self.problem.gold[self.dev]
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        digest = hashlib.sha256(purpose.encode()).digest()
+        return np.random.default_rng([self.settings.seed, int.from_bytes(digest[:4], "big")])
+
+    def on_dev(self, prompts: np.ndarray) -> Trial:
+        return self.bench("check", prompts, np.tile(self.dev, (len(prompts), 1)))
+
+    def accuracies(self, trial: Trial) -> np.ndarray:
+        return np.asarray((trial.logits.argmax(axis=-1) == self.dev_gold).mean(axis=1))
+
+    def pool_prompts(self, count: int) -> np.ndarray:
+        """DataICL's random prompts, each set in two orders. Fewer are the start of more."""
+        problem, rng, prompts = self.problem, self.rng("pool"), []
+        for _ in range(-(-count // 2)):
+            if problem.classes == 2:
+                chosen = rng.choice(problem.size, problem.shots, replace=False)
+            else:
+                chosen = balanced_prompts(rng, problem.by_class(), problem.shots, 1)[0]
+            other = rng.permutation(chosen)
+            prompts += [chosen, np.roll(chosen, 1) if (other == chosen).all() else other]
+        return np.array(prompts[:count])
+
+    def pool(self) -> Trial:
+        return self.on_dev(self.pool_prompts(self.protocol.pool_prompts))
+
+    def draw(self, subset: np.ndarray | None = None) -> np.ndarray:
+        """The protocol's prompts from a subset, or from the whole pool."""
+        problem, rng, count = self.problem, self.rng("evaluation"), self.protocol.prompts
+        members = problem.by_class(subset)
+        if not self.protocol.dataicl_prompts:
+            return distinct_prompts(rng, members, problem.shots, count)
+        drawn = distinct_prompts(rng, [np.concatenate(members)], problem.shots, 50 * count)
+        classes = np.array([len(set(labels)) for labels in problem.labels[drawn].tolist()])
+        return np.asarray(drawn[classes == classes.max()][:count])
+
+    def select(self, prompts: np.ndarray, single: np.ndarray | None = None, **details: Any) -> Selection:
+        show = self.bench.demonstrations
+        return Selection(list(map(show, prompts)), None if single is None else show(single), details=details)
+
+    def by_scores(self, scores: np.ndarray, **details: Any) -> Selection:
+        """The stable set and the single prompt that these scores give, with ties broken at random."""
+        ranks = np.lexsort((self.rng("ties").random(len(scores)), scores)).argsort()
+        members = self.problem.by_class()
+        subset = best_of_each_class(members, ranks, self.problem.stable_per_class)
+        return self.select(self.draw(subset), ascending_prompt(members, ranks, self.problem.shots), **details)
+
+    def logits(self, prompt: Prompt, queries: Sequence[Example]) -> np.ndarray:
+        return logits_under(self.scoring, prompt, fit_queries(self.scoring, [prompt], queries)[0])
+
+    def accuracy(self, selection: Selection, prompt: Prompt, test: Sequence[Example]) -> float:
+        shown = {example.content for example in prompt}
+        counted = np.array([example.content not in shown for example in test])
+        logits = (selection.classify or self.logits)(prompt, test)
+        return 100 * float((logits.argmax(axis=1) == classes_of(self.bench.task, test))[counted].mean())
+
+    def blank(self, text: str) -> Example:
+        """A query with this text in its first field, and nothing in the others."""
+        like = self.bench.queries[0]
+        fields = dict.fromkeys(like.fields, "") | {next(iter(like.fields)): text}
+        return replace(like, fields=fields, options=0)

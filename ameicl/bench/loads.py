@@ -1,0 +1,51 @@
+"""Fresh prompts and queries from a data file, for the speed benchmarks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ameicl.data.prompter import Prompter
+from ameicl.data.splits import usable
+from ameicl.data.table import Source, read_table
+from ameicl.data.task import infer_task
+from ameicl.engine.checkpoint import context_window
+from ameicl.engine.encoding import Encoder
+from ameicl.engine.factory import EngineSpec
+from ameicl.engine.job import Job
+from ameicl.run.settings import Settings
+
+
+@dataclass(frozen=True)
+class Load:
+    prefixes: list[str]
+    queries: list[str]
+    labels: list[str]
+
+    def job(self, encoder: Encoder) -> Job:
+        choices = [tuple(self.labels)] * len(self.queries)
+        parts = [encoder.calls(prefix, self.queries, choices) for prefix in self.prefixes]
+        return Job([c for part in parts for c in part[0]], [s for part in parts for s in part[1]])
+
+
+class Loads:
+    def __init__(self, data: Source, spec: EngineSpec, settings: Settings) -> None:
+        table = read_table(data, "pool")
+        columns = (settings.text_column, settings.label_column)
+        task = infer_task([table], table, False, settings.template, settings.instruction, *columns, settings.labels)
+        self.spec = spec
+        self.encoder = Encoder(spec.checkpoint.tokenizer)
+        self._prompter = prompter = Prompter(task, self.encoder, chat=False)
+        self._shots = settings.shots or 4
+        answer = max(map(prompter.count, prompter.labels)) + prompter.turn_tokens + 2
+        # With many shots, a prompt's long and short examples even out.
+        cap = context_window(spec.checkpoint.config) // min(self._shots + 1, 8) - answer
+        self._examples = [prompter.shortened(e, cap) for e in usable(task.examples(table), table.name)]
+        self._rng = np.random.default_rng(settings.seed)
+
+    def draw(self, prompts: int, queries: int) -> Load:
+        def some(count: int) -> list:
+            chosen = self._rng.choice(len(self._examples), count, replace=count > len(self._examples))
+            return [self._examples[index] for index in chosen]
+
+        prefixes = [self._prompter.prefix(some(self._shots)) for _ in range(prompts)]
+        return Load(prefixes, list(map(self._prompter.query, some(queries))), list(self._prompter.labels))

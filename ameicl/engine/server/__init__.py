@@ -1,0 +1,1 @@
+"""`ameicl serve`: an engine behind HTTP."""
