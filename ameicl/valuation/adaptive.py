@@ -15,8 +15,8 @@ from ameicl.valuation.sampling import balanced_prompts, covering_count, stratifi
 from ameicl.valuation.utility import default_eps
 
 # Shares of the tokens left when each stage starts, after those that cover the pool.
-_PILOT, _RACE, _SEARCH = 0.17, 0.35, 0.55
-_COVER = 0.3  # at most, unless the pool needs more
+_PILOT, _RACE, _SEARCH = 0.17, 0.32, 0.42
+_COVER = 0.28  # at most, unless the pool needs more
 _PANEL = 100
 _SEARCH_ANCHORS = 12
 _RACE_ANCHORS, _RACE_OTHERS = 3, 2  # queries for each prompt after the first round
@@ -63,7 +63,7 @@ def run(
     anchors = response.anchors(problem.query_tokens[response.panel], count)
     _race(design, ledger, race_rng, unseen, anchors[: costs.ANCHORS])
     finalists = search_prompts(design, ledger, search_rng, anchors, ledger.left * _SEARCH)
-    prompt, signal = run_heats(problem, ledger, heat_rng, finalists)
+    prompt, signal = run_heats(problem, ledger, heat_rng, *finalists)
     return Search(ledger.trials, prompt, signal)
 
 
@@ -76,7 +76,7 @@ def _pilot(problem: Problem, ledger: Ledger, rng: np.random.Generator) -> None:
     spare = len(problem.gold) - problem.dev >= problem.dev
     available = problem.dev if spare else max(1, round(0.65 * problem.dev))
     # A larger budget buys both more queries and more prompts.
-    wanted = _PANEL * np.sqrt(tokens / (12 * (problem.prompt_tokens + _PANEL * call)))
+    wanted = _PANEL * np.sqrt(tokens / (10 * (problem.prompt_tokens + _PANEL * call)))
     size = int(np.clip(round(wanted), min(8, available), available))
     panel = np.sort(stratified_order(rng, problem.gold[: problem.dev])[:size])
     each = problem.prompt_tokens + problem.query_tokens[panel].sum()

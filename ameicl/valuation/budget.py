@@ -10,7 +10,7 @@ ANCHORS = 5
 FEWEST_ANCHORS = 2
 _PAPER_PROMPTS = 1000
 _PANEL = 100
-_ENOUGH = 300_000
+_ENOUGH = 400_000
 
 
 class BudgetTooSmall(InputError):

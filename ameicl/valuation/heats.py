@@ -13,10 +13,10 @@ from ameicl.valuation.prompt_search import varied
 from ameicl.valuation.sampling import balanced_prompts, stratified_order
 from ameicl.valuation.utility import hits, smooth_utility
 
-_ENTRANTS = (8, 4, 2)
+_ENTRANTS = (12, 6, 3)
 _FALSE_SIGNAL = 0.02
 _CALLS_PER_RANDOM_PROMPT = 8
-_PANEL_WEIGHT = 0.5  # of a panel query against a fresh one
+_PANEL_WEIGHT = 0.4  # of a panel query, on which the finalists were selected, against a fresh one
 
 
 def _fresh_queries(
@@ -35,18 +35,12 @@ def _fresh_queries(
 
 
 def run_heats(
-    problem: Problem, ledger: Ledger, rng: np.random.Generator, finalists: np.ndarray
+    problem: Problem, ledger: Ledger, rng: np.random.Generator, finalists: np.ndarray, expected: np.ndarray
 ) -> tuple[np.ndarray, bool]:
     """The winning prompt, and whether the leaders beat random prompts by more than luck."""
     panel = ledger.trials[0].queries[0]
-    entrants = finalists[np.sort(varied(finalists, _ENTRANTS[0]))]
-    on_panel = {
-        prompt.tobytes(): smooth_utility(logits, problem.gold[queries])
-        for trial in ledger.trials
-        if trial.queries.shape[1] == len(panel)
-        for prompt, queries, logits in zip(trial.prompts, trial.queries, trial.logits, strict=True)
-    }
-    panel_score = np.array([on_panel.get(prompt.tobytes(), 0.0) for prompt in entrants])
+    chosen = varied(finalists, _ENTRANTS[0])
+    entrants, panel_score = finalists[chosen], expected[chosen]
     fresh = _fresh_queries(problem, rng, panel, entrants)
     logits = np.zeros((len(entrants), 0, problem.classes))
     used, gains = 0, []
@@ -62,7 +56,7 @@ def run_heats(
             continue
         used += len(queries)
         # These leaders were named before the queries were seen, so their lead is not luck.
-        leaders = hits(trial.logits[:2], problem.gold[queries]).mean(axis=0)
+        leaders = hits(trial.logits[:3], problem.gold[queries]).mean(axis=0)
         others = _random_hits(problem, ledger, rng, queries)
         gains += list(leaders[: len(others)] - others)
         logits = np.concatenate([logits, trial.logits], axis=1)

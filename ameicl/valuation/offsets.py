@@ -36,4 +36,4 @@ def helpful_offsets(logits: np.ndarray, gold: np.ndarray) -> np.ndarray | None:
     fold = np.random.default_rng(0).permutation(len(gold)) % _FOLDS
     offsets = np.array([_fit(logits[fold != k], gold[fold != k]) for k in range(_FOLDS)])
     gains = hits(logits + offsets[fold], gold) - hits(logits, gold)
-    return _fit(logits, gold) if exceeds_luck(gains, 0.15) else None
+    return _fit(logits, gold) if exceeds_luck(gains, 0.05) else None

@@ -19,9 +19,10 @@ from ameicl.valuation.utility import smooth_utility
 
 _GENERATIONS = 6
 _PARENTS = 8
+_FINALISTS = 60
 _PROPOSALS = 3000
 _MOST_CHILDREN = 200
-_PANEL_SHARE = 0.5  # of the stage's tokens
+_PANEL_SHARE = 0.3  # of the stage's tokens
 # How much of what the regression missed in a parent is still there after one change.
 _INHERITED = 0.6
 
@@ -33,6 +34,7 @@ class _Ranking:
     prompts: np.ndarray
     factors: np.ndarray
     on_panel: np.ndarray  # whether it was scored on the whole panel
+    utility: np.ndarray
 
     @classmethod
     def of(cls, problem: Problem, response: Response, trials: Sequence[Trial]) -> "_Ranking":
@@ -49,15 +51,16 @@ class _Ranking:
         best_known = np.unique(prompts, axis=0, return_index=True)[1]
         best_known = best_known[prompts[best_known].max(axis=1) < problem.size]
         order = best_known[np.argsort(-utility[best_known], kind="stable")]
-        return cls(prompts[order], factors[order], on_panel[order])
+        return cls(prompts[order], factors[order], on_panel[order], utility[order])
 
 
 def varied(prompts: np.ndarray, count: int, seen: set[bytes] | None = None) -> np.ndarray:
-    """Indices of the first `count` new prompts, of which no example fills more than half."""
+    """Indices of the first `count` new prompts, of which one example fills a quarter at most,
+    if there are enough of those."""
     seen = set() if seen is None else seen
     uses = np.zeros(prompts.max(initial=0) + 1, int)
     chosen: list[int] = []
-    for limit in (max(2, (count + 1) // 2), count):
+    for limit in (max(2, count // 4), max(2, count // 2), count):
         for index, prompt in enumerate(prompts):
             if len(chosen) == count:
                 break
@@ -70,29 +73,29 @@ def varied(prompts: np.ndarray, count: int, seen: set[bytes] | None = None) -> n
 
 def search_prompts(
     design: Design, ledger: Ledger, rng: np.random.Generator, anchors: np.ndarray, tokens: float
-) -> np.ndarray:
-    """Spend about `tokens`; return the prompts that were scored on the whole panel, best first."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Spend about `tokens`; return the leading prompts, best first, and their expected utility."""
     problem = design.problem
     panel = ledger.trials[0].queries[0]
     on_panel = problem.prompt_tokens + problem.query_tokens[panel].sum()
     on_anchors = problem.prompt_tokens + problem.query_tokens[anchors].sum()
     checks = max(2, int(_PANEL_SHARE * tokens / on_panel))
-    generations = min(_GENERATIONS, checks)
-    children = int(max(tokens - checks * on_panel, 0) / generations / on_anchors)
+    children = int(max(tokens - checks * on_panel, 0) / on_anchors)
+    generations = int(np.clip(children // _PARENTS, 1, _GENERATIONS))
     for generation in range(generations):
         response = fit_response(problem, ledger.trials)
         estimate = Estimate.fit(design, response, ledger.trials, updates=1)
         ranking = _Ranking.of(problem, response, ledger.trials)
         proposals = _propose(estimate, ranking, rng)
         seen = {prompt.tobytes() for prompt in ranking.prompts}
-        count = np.clip(children, 1, _MOST_CHILDREN)
+        count = np.clip(children // generations, 1, _MOST_CHILDREN)
         ledger.run("search", proposals[varied(proposals, count, seen)], anchors)
         ranking = _Ranking.of(problem, response, ledger.trials)
         due = (checks + generation) // generations
         unchecked = ranking.prompts[~ranking.on_panel][: 20 * due]
         ledger.run("panel", unchecked[varied(unchecked, min(due, _PARENTS))], panel)
     ranking = _Ranking.of(problem, fit_response(problem, ledger.trials), ledger.trials)
-    return ranking.prompts[ranking.on_panel] if ranking.on_panel.any() else ranking.prompts[:1]
+    return ranking.prompts[:_FINALISTS], ranking.utility[:_FINALISTS]
 
 
 def _propose(estimate: Estimate, ranking: _Ranking, rng: np.random.Generator) -> np.ndarray:

@@ -14,7 +14,7 @@ LARGEST_EPS = 0.1
 _PROBIT = 1.7
 # Counting hits ignores how close each one was. Blurring margins by this share of their spread
 # ranks prompts better on few queries.
-_BLUR = 0.35
+_BLUR = 0.45
 
 
 def hits(logits: np.ndarray, gold: np.ndarray) -> np.ndarray:

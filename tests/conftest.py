@@ -1,0 +1,45 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from support import EXAMPLE, tiny_model, tiny_tokenizer
+
+import ameicl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    missing = {"gpu": not torch.cuda.is_available(), "vllm": not importlib.util.find_spec("vllm")}
+    for item in items:
+        for mark, is_missing in missing.items():
+            if is_missing and item.get_closest_marker(mark):
+                item.add_marker(pytest.mark.skip(reason=f"needs {mark}"))
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model("llama", max_position_embeddings=512).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_engine(tiny_folder):
+    return ameicl.load_engine(tiny_folder, "hf", "float32")
+
+
+@pytest.fixture(scope="session")
+def files():
+    return [str(EXAMPLE / f"{name}.csv") for name in ("train", "dev", "test")]
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tiny_engine, files, tmp_path_factory):
+    return ameicl.value(*files, engine=tiny_engine, out=tmp_path_factory.mktemp("run"), budget=30_000)
