@@ -26,10 +26,12 @@ def windowed():
 
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_scores_equal_a_plain_forward_pass(kind, packed):
+def test_scores_equal_a_plain_forward_pass(kind, packed, tmp_path):
     prefixes, queries = few_shot(2, 3)
     expected = plain_scores(tiny_model(kind), tiny_tokenizer(), ["", *prefixes], queries, LABELS)
-    engine = HFEngine(tiny_model(kind), tiny_tokenizer(), packed=packed, pass_tokens=128)
+    tiny_model(kind).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    engine = ameicl.load_engine(str(tmp_path), "hf", "float32", packed=packed, pass_tokens=128)
     if kind != "gptj":  # which is packed from some version of transformers on
         assert ("(packed" in engine.name) == (packed and kind in PACKED)
     np.testing.assert_allclose(engine.score(["", *prefixes], queries, LABELS).logprobs, expected, atol=1e-3)

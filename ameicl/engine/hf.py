@@ -27,6 +27,10 @@ _GPU_PASS_TOKENS = 16384
 _FEWEST_PASS_TOKENS = 64
 
 
+class _NoExactPath(EngineError):
+    pass
+
+
 class HFEngine(Engine):
     """Takes over `model`: its layers are swapped for faster ones in place."""
 
@@ -40,6 +44,7 @@ class HFEngine(Engine):
         info: ModelInfo | None = None,
         *,
         packed: bool = True,
+        fused: bool = True,
         pass_tokens: int | None = None,
         cache_bytes: int = 1 << 30,
     ) -> None:
@@ -62,7 +67,7 @@ class HFEngine(Engine):
         )
         self._plain = UnpackedPath(trunk, pass_tokens, reuse=False)
         with loading(self.info.model):
-            self._path = self._choose_path(packed, pass_tokens, cache_bytes)
+            self._path = self._choose_path(packed, fused, pass_tokens, cache_bytes)
         fast = self._path if isinstance(self._path, PackedPath) else None
         self._kernels = fast.kernels if fast else REFERENCE
         self._longest_shared = length_limit(trunk.config, fast.windows if fast else None)
@@ -83,10 +88,16 @@ class HFEngine(Engine):
             )
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{checkpoint.name} lacks weights of a causal model: {missing[0]}")
-        return cls(model, checkpoint.tokenizer, checkpoint.info(dtype), **options)
+        try:
+            return cls(model, checkpoint.tokenizer, checkpoint.info(dtype), **options)
+        except _NoExactPath:  # such as a model that reads a swapped layer's weights itself
+            if not options.get("fused", True):
+                raise
+        del model
+        return cls.load(checkpoint, dtype, device, gpus, **options | {"fused": False})
 
     def _choose_path(
-        self, packed: bool, pass_tokens: int, cache_bytes: int
+        self, packed: bool, fused: bool, pass_tokens: int, cache_bytes: int
     ) -> PackedPath | UnpackedPath:
         trunk, model = self._trunk, self._trunk.model
         probe = Probe(trunk, unpack(self.encoder.start(self.encoder.encode(PROBE_TEXT))))
@@ -95,7 +106,7 @@ class HFEngine(Engine):
         if not probe.is_causal():
             raise InputError(f"{self.info.model} is not a causal language model")
         # Layers that accelerate moves between devices must stay the objects that it hooked.
-        fusable = len(set(getattr(model, "hf_device_map", {}).values())) <= 1
+        fusable = fused and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
         head = model.get_output_embeddings()
         if fusable:
             fuse.fuse(model, head)
@@ -111,7 +122,7 @@ class HFEngine(Engine):
         if fusable and isinstance(path, PackedPath):
             fuse.skip_unscored_rows(model, head, lambda: probe.run(path), len(path.windows))
         if path is None or not probe.passes(path):
-            raise EngineError(f"no scoring path matches the forward pass of {self.info.model}")
+            raise _NoExactPath(f"no scoring path matches the forward pass of {self.info.model}")
         return path
 
     def _path_for(self, readout: Readout) -> PackedPath | UnpackedPath:

@@ -26,6 +26,9 @@ class Trunk:
         self.config = model.config.get_text_config()
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.own_attention = self._attention = model.config._attn_implementation
+        if getattr(self.config, "attn_logit_softcapping", None):  # which SDPA leaves out
+            self.own_attention = "eager"
+            self.use_attention("eager")
         self._output = model.get_output_embeddings()
         if not isinstance(self._output, nn.Linear):
             raise InputError(f"{type(model).__name__} has no linear output head")

@@ -30,9 +30,13 @@ _CPU_ENVIRONMENT = {
 _GPU_ENVIRONMENT = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 
 
+def environment() -> dict[str, str]:
+    """Defaults that keep vLLM quiet and off the network."""
+    return _ENVIRONMENT | (_GPU_ENVIRONMENT if torch.cuda.is_available() else _CPU_ENVIRONMENT)
+
+
 def _import_vllm() -> Any:
-    extra = _GPU_ENVIRONMENT if torch.cuda.is_available() else _CPU_ENVIRONMENT
-    for name, value in (_ENVIRONMENT | extra).items():
+    for name, value in environment().items():
         os.environ.setdefault(name, value)
     return require("vllm", "vllm")
 

@@ -22,6 +22,7 @@ from ameicl.run.result import Result
 from ameicl.run.settings import Settings
 from ameicl.run.store import Store
 from ameicl.run.workbench import Workbench
+from ameicl.valuation.budget import BudgetTooSmall
 from ameicl.valuation.sampling import balanced_prompts
 
 log = logging.getLogger("ameicl")
@@ -78,7 +79,11 @@ def value(
             model_identity = {key: getattr(loaded.info, key) for key in ("model", "revision", "dtype")}
             folder.claim(store, "model", model_identity)
             notes = _label_mass_notes(bench)
-            experiment = run_experiment(bench, settings, prior.trials, progress)
+            try:
+                experiment = run_experiment(bench, settings, prior.trials, progress)
+            except BudgetTooSmall:
+                store.save(budget=None)  # nothing was spent, so the folder takes a larger one
+                raise
             if settings.method == "adaptive" and path:
                 store.save(finished=history.record(bench, experiment.search.trials))
             result = assemble(bench, settings, experiment, inputs.test, notes, progress)

@@ -48,7 +48,8 @@ def cover_tokens(problem: Problem, unseen: np.ndarray, anchor_tokens: float) -> 
 def least_budget(problem: Problem, unseen: np.ndarray) -> int:
     """Enough to show every example once, and for a small pilot and final."""
     cover = cover_tokens(problem, unseen, FEWEST_ANCHORS * _call_tokens(problem))
-    return int(np.ceil((1.1 * cover + 0.2 * reference_tokens(problem)) / 100) * 100)
+    rest = 0.2 if len(unseen) == problem.size else 0.1  # an update has its pilot already
+    return int(np.ceil((1.1 * cover + rest * reference_tokens(problem)) / 100) * 100)
 
 
 def default_budget(problem: Problem, unseen: np.ndarray) -> int:
@@ -57,8 +58,8 @@ def default_budget(problem: Problem, unseen: np.ndarray) -> int:
     usual = min(reference, max(_ENOUGH, reference / 2))
     if len(unseen) < problem.size:  # an update
         usual /= 4
-    least = least_budget(problem, unseen)
-    return int(usual if usual >= least else 2 * least)
+    cover = cover_tokens(problem, unseen, FEWEST_ANCHORS * _call_tokens(problem))
+    return int(max(usual, least_budget(problem, unseen) + cover))
 
 
 class Ledger:
