@@ -42,4 +42,6 @@ def files():
 
 @pytest.fixture(scope="session")
 def tiny_run(tiny_engine, files, tmp_path_factory):
-    return ameicl.value(*files, engine=tiny_engine, out=tmp_path_factory.mktemp("run"), budget=30_000)
+    return ameicl.value(
+        *files, engine=tiny_engine, out=tmp_path_factory.mktemp("run"), budget=30_000
+    )

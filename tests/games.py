@@ -10,13 +10,27 @@ from ameicl.valuation.utility import hits
 class Game:
     """Each example shifts the labels' bias and the classes' separation; order and noise add more."""
 
-    def __init__(self, size=200, classes=2, shots=4, seed=0, dev=100, shares=None, effect=1.0, separation=0.5):
+    def __init__(
+        self, size=200, classes=2, shots=4, seed=0, dev=100, shares=None, effect=1.0, separation=0.5
+    ):
         rng = self.rng = np.random.default_rng(seed)
-        labels = np.arange(size) % classes if shares is None else rng.choice(classes, size, p=shares)
-        gold = np.r_[np.arange(dev) % classes if shares is None else rng.choice(classes, dev, p=shares), labels]
+        labels = (
+            np.arange(size) % classes if shares is None else rng.choice(classes, size, p=shares)
+        )
+        gold = np.r_[
+            np.arange(dev) % classes if shares is None else rng.choice(classes, dev, p=shares),
+            labels,
+        ]
         self.problem = Problem(
-            labels, classes, shots, gold, dev, np.r_[np.full(dev, -1), np.arange(size)],
-            np.full(size, 20), np.full(len(gold), 16.0), rng.normal(size=(size, 3)),
+            labels,
+            classes,
+            shots,
+            gold,
+            dev,
+            np.r_[np.full(dev, -1), np.arange(size)],
+            np.full(size, 20),
+            np.full(len(gold), 16.0),
+            rng.normal(size=(size, 3)),
         )
         self.bias = effect * rng.normal(0, 0.2, (size, classes))
         self.gain = effect * rng.normal(0, 0.12, size)
@@ -27,7 +41,11 @@ class Game:
         problem, rng = self.problem, self.rng
         onehot = np.eye(problem.classes)
         recency = 0.2 * self.effect * onehot[problem.labels[prompts[:, -1]]]
-        bias = self.bias[prompts].sum(axis=1) + recency + self.effect * rng.normal(0, 0.15, recency.shape)
+        bias = (
+            self.bias[prompts].sum(axis=1)
+            + recency
+            + self.effect * rng.normal(0, 0.15, recency.shape)
+        )
         separation = self.separation + self.gain[prompts].sum(axis=1)
         clean = bias[:, None] + separation[:, None, None] * onehot[problem.gold[queries]]
         return clean + self.difficulty[queries] + rng.normal(0, 0.1, clean.shape)
@@ -48,10 +66,15 @@ class Game:
         return 100 * hits(self.logits(prompts, asked), self.problem.gold[queries]).mean()
 
     def fresh_accuracy(self, prompts):
-        return self.accuracy(np.resize(prompts, (60, self.problem.shots)), np.arange(min(len(self.problem.gold), 600)))
+        return self.accuracy(
+            np.resize(prompts, (60, self.problem.shots)),
+            np.arange(min(len(self.problem.gold), 600)),
+        )
 
     def random_prompts(self, count, examples=None):
-        return balanced_prompts(self.rng, self.problem.by_class(examples), self.problem.shots, count)
+        return balanced_prompts(
+            self.rng, self.problem.by_class(examples), self.problem.shots, count
+        )
 
     def true_values(self, examples):
         """By simulation: the change in dev accuracy when one replaces a member of its class."""
@@ -60,6 +83,8 @@ class Game:
             others = prompts[(prompts != example).all(axis=1)]
             mates = self.problem.labels[others] == self.problem.labels[example]
             changed = others.copy()
-            changed[np.arange(len(others)), (mates * self.rng.random(mates.shape)).argmax(axis=1)] = example
+            changed[
+                np.arange(len(others)), (mates * self.rng.random(mates.shape)).argmax(axis=1)
+            ] = example
             values.append(self.accuracy(changed) - self.accuracy(others))
         return np.array(values)

@@ -34,17 +34,36 @@ _LONG_ROPE = {
 }
 ARCHITECTURES = {
     "gpt2": _SMALL,
-    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "window_size": 12, "attention_types": [[["global", "local"], 1]]},
+    "gpt_neo": {
+        "hidden_size": 32,
+        "num_layers": 2,
+        "num_heads": 4,
+        "window_size": 12,
+        "attention_types": [[["global", "local"], 1]],
+    },
     "gptj": _SMALL | {"rotary_dim": 4},
-    "opt": _SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 24, "do_layer_norm_before": False, "init_std": 0.2},
+    "opt": _SMALL
+    | {"ffn_dim": 48, "word_embed_proj_dim": 24, "do_layer_norm_before": False, "init_std": 0.2},
     "llama": _LLAMA,
     "qwen3": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 12},
-    "gemma2": _LLAMA | {"sliding_window": 12, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 8},
+    "gemma2": _LLAMA
+    | {
+        "sliding_window": 12,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 8,
+    },
     "granite": _LLAMA | {"logits_scaling": 4.0},
     "cohere": _LLAMA | {"logit_scale": 0.25},
     "mixtral": _LLAMA | {"num_local_experts": 3},
-    "phi3": _SMALL | {"intermediate_size": 48, "max_position_embeddings": 512, "original_max_position_embeddings": 48, "rope_parameters": _LONG_ROPE},
+    "phi3": _SMALL
+    | {
+        "intermediate_size": 48,
+        "max_position_embeddings": 512,
+        "original_max_position_embeddings": 48,
+        "rope_parameters": _LONG_ROPE,
+    },
     "bloom": _SMALL,
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
@@ -68,9 +87,14 @@ def tiny_tokenizer():
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=700, special_tokens=["<s>", "</s>"], initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+        vocab_size=700,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
     )
-    backend.train_from_iterator([f"Text: {r['text']}\nLabel: {r['label']}\n\n" for r in example_rows()], trainer)
+    backend.train_from_iterator(
+        [f"Text: {r['text']}\nLabel: {r['label']}\n\n" for r in example_rows()], trainer
+    )
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
@@ -78,7 +102,9 @@ def tiny_tokenizer():
 def tiny_model(kind, **changes):
     """The same random weights every time, with norms and biases moved off their trivial start."""
     tokens = {"vocab_size": 700, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
-    config = AutoConfig.for_model(kind, **{"initializer_range": 0.2} | ARCHITECTURES[kind] | tokens | changes)
+    config = AutoConfig.for_model(
+        kind, **{"initializer_range": 0.2} | ARCHITECTURES[kind] | tokens | changes
+    )
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         # Only the eager attention applies Gemma 2's soft cap.
@@ -96,10 +122,17 @@ def plain_scores(model, tokenizer, prefixes, queries, labels):
     scores = np.zeros((len(prefixes), len(queries), len(labels)))
     for p, q, label in np.ndindex(scores.shape):
         text = prefixes[p] + queries[q]
-        context, whole = (tokenizer(t, split_special_tokens=True)["input_ids"] for t in (text, text + labels[label]))
+        context, whole = (
+            tokenizer(t, split_special_tokens=True)["input_ids"]
+            for t in (text, text + labels[label])
+        )
         start = len(os.path.commonprefix([context, whole]))
-        logprobs = model(torch.tensor([whole], device=model.device)).logits[0].float().log_softmax(-1)
-        scores[p, q, label] = sum(logprobs[at - 1, whole[at]].item() for at in range(start, len(whole)))
+        logprobs = (
+            model(torch.tensor([whole], device=model.device)).logits[0].float().log_softmax(-1)
+        )
+        scores[p, q, label] = sum(
+            logprobs[at - 1, whole[at]].item() for at in range(start, len(whole))
+        )
     return scores
 
 

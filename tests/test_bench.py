@@ -17,13 +17,28 @@ from ameicl.cli.main import run
 from ameicl.run.store import Store
 from ameicl.valuation.problem import Trial
 
-SIZES = ["--pool-size", "30", "--dev-size", "6", "--test-size", "9", "--prompts", "2", "--pool-prompts", "20", "--subsets", "6"]
+SIZES = [
+    "--pool-size",
+    "30",
+    "--dev-size",
+    "6",
+    "--test-size",
+    "9",
+    "--prompts",
+    "2",
+    "--pool-prompts",
+    "20",
+    "--subsets",
+    "6",
+]
 
 
 @pytest.fixture
 def arena(tiny_engine):
     inputs = load_task(EXAMPLE, Settings(), Sample(test=12))
-    return compare.open_arena(inputs, tiny_engine, Store(None), Settings(), Protocol(prompts=6, pool_prompts=600))
+    return compare.open_arena(
+        inputs, tiny_engine, Store(None), Settings(), Protocol(prompts=6, pool_prompts=600)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -32,19 +47,35 @@ def bench(tiny_folder, tmp_path_factory):
 
     def records(*arguments, model=tiny_folder):
         chosen = ["--model", model, "--dtype", "float32"] if model else []
-        assert run(["bench", *map(str, arguments), *chosen, "--out", str(folder / "out.json"), "--overwrite"]) == 0
+        assert (
+            run(
+                [
+                    "bench",
+                    *map(str, arguments),
+                    *chosen,
+                    "--out",
+                    str(folder / "out.json"),
+                    "--overwrite",
+                ]
+            )
+            == 0
+        )
         return json.loads((folder / "out.json").read_text())
 
     return records
 
 
-@pytest.mark.parametrize("method", ["oneshot", "condacc", "datamodels", "best-of-n", "topprompts-5"])
+@pytest.mark.parametrize(
+    "method", ["oneshot", "condacc", "datamodels", "best-of-n", "topprompts-5"]
+)
 def test_score_based_methods_find_planted_examples(arena, method):
     good = [members[3] for members in arena.problem.by_class()]
 
     def on_dev(prompts):
         lift = np.isin(prompts, good).sum(axis=1)[:, None, None] * np.eye(3)[arena.dev_gold]
-        return Trial("check", prompts, None, 3 * lift + np.random.default_rng(0).normal(size=lift.shape))
+        return Trial(
+            "check", prompts, None, 3 * lift + np.random.default_rng(0).normal(size=lift.shape)
+        )
 
     arena.on_dev = on_dev
     selection = METHODS[method](arena)
@@ -78,7 +109,10 @@ def test_kcenter_spreads_over_clusters():
 def test_grand_is_the_gradient_norm():
     import torch
 
-    weight, hidden = torch.linspace(-1, 1, 12).view(3, 4).requires_grad_(), torch.tensor([[1.0, -2, 0.5, 3]])
+    weight, hidden = (
+        torch.linspace(-1, 1, 12).view(3, 4).requires_grad_(),
+        torch.tensor([[1.0, -2, 0.5, 3]]),
+    )
     torch.nn.functional.cross_entropy(logits := hidden @ weight.T, torch.tensor([1])).backward()
     norm = metric_based.gradient_norms(logits.detach().numpy(), np.array([1]), hidden.norm().item())
     assert norm[0] == pytest.approx(weight.grad.norm().item(), rel=1e-5)
@@ -86,7 +120,9 @@ def test_grand_is_the_gradient_norm():
 
 def test_max_entropy_takes_the_least_certain_first(arena):
     doubtful = [members[5] for members in arena.problem.by_class()]
-    arena.logits = lambda prompt, queries: np.outer(~np.isin(np.arange(len(queries)), doubtful), [5, 0, 0])
+    arena.logits = lambda prompt, queries: np.outer(
+        ~np.isin(np.arange(len(queries)), doubtful), [5, 0, 0]
+    )
     assert set(metric_based.max_entropy(arena).single) == set(arena.bench.demonstrations(doubtful))
 
 
@@ -99,7 +135,9 @@ def test_globale_counts_predictions_and_pdo_averages_probabilities():
 
 
 def test_calibration_and_retrieval():
-    assert inference.calibrated(np.log([[0.7, 0.3]]), np.log([[0.9, 0.1], [0.7, 0.3]])).argmax() == 1
+    assert (
+        inference.calibrated(np.log([[0.7, 0.3]]), np.log([[0.9, 0.1], [0.7, 0.3]])).argmax() == 1
+    )
     assert inference.nearest_last(np.eye(3), np.array([[0.6, 0.0, 0.8]]), 2).tolist() == [[0, 2]]
 
 
@@ -108,32 +146,56 @@ def test_channel_scores_the_text_under_each_label(arena):
     prompt, query = selection.prompts[0], arena.test[0]
     prefix = "".join(f"Label: {each.label}\nText: {each.text}\n" for each in prompt)
     cues = [f"Label: {label}\nText:" for label in arena.bench.task.labels]
-    expected = plain_scores(tiny_model("llama"), tiny_tokenizer(), [prefix], cues, [f" {query.text}"])
+    expected = plain_scores(
+        tiny_model("llama"), tiny_tokenizer(), [prefix], cues, [f" {query.text}"]
+    )
     np.testing.assert_allclose(selection.classify(prompt, [query]), expected[..., 0], atol=1e-3)
 
 
 def test_prompts_without_selection(arena):
-    for method, most_examples, shots in (("vanilla", 60, 3), ("random", 21, 3), ("many-shot", 60, None)):
+    for method, most_examples, shots in (
+        ("vanilla", 60, 3),
+        ("random", 21, 3),
+        ("many-shot", 60, None),
+    ):
         prompts = METHODS[method](arena).prompts
         assert len({example for prompt in prompts for example in prompt}) <= most_examples
         assert len(prompts[0]) == shots if shots else len(prompts[0]) >= 12
-        assert all(np.ptp(np.unique([e.label for e in prompt], return_counts=True)[1]) == 0 for prompt in prompts)
+        assert all(
+            np.ptp(np.unique([e.label for e in prompt], return_counts=True)[1]) == 0
+            for prompt in prompts
+        )
 
 
 @pytest.mark.parametrize("setup", [[], ["--unlabelled"]])
 def test_compare_runs_every_method_and_charges_each_in_full(bench, setup):
     records = {record["method"]: record for record in bench("compare", EXAMPLE, *SIZES, *setup)}
     assert list(records) == list(METHODS)
-    assert all(0 <= r["worst"] <= r["mean"] + 1e-3 <= 100.1 and r["seconds"] >= 0 for r in records.values())
-    assert records["condacc"]["tokens"] == records["datamodels"]["tokens"] == records["topprompts-5"]["tokens"] > 0
-    assert [records[name]["calls"] for name in ("vanilla", "calib", "oneshot", "condacc")] == [0, 6, 180, 120]
+    assert all(
+        0 <= r["worst"] <= r["mean"] + 1e-3 <= 100.1 and r["seconds"] >= 0 for r in records.values()
+    )
+    assert (
+        records["condacc"]["tokens"]
+        == records["datamodels"]["tokens"]
+        == records["topprompts-5"]["tokens"]
+        > 0
+    )
+    assert [records[name]["calls"] for name in ("vanilla", "calib", "oneshot", "condacc")] == [
+        0,
+        6,
+        180,
+        120,
+    ]
 
 
 def test_counted_costs_equal_measured_ones(bench, tmp_path):
     for split in ("train", "dev", "test"):  # DataICL's own layout
         shutil.copy(EXAMPLE / f"{split}.csv", tmp_path / f"tickets_500_0_{split}.csv")
     arguments = ("cost", tmp_path, *SIZES, "--methods", "oneshot,condacc,paper")
-    counted, measured = bench(*arguments, "--throughput", 1000), bench(*arguments, "--run-below", 10**6)
+    counted, measured = (
+        bench(*arguments, "--throughput", 1000),
+        bench(*arguments, "--run-below", 10**6),
+    )
     for projection, real in zip(counted, measured, strict=True):
         assert (projection["projection"], real["projection"]) == (True, False)
         assert projection["tokens"] == pytest.approx(real["tokens"], rel=0.01)
@@ -146,7 +208,10 @@ def test_every_study(bench, name, tmp_path, tiny_folder):
     if name == "multiple-choice":
         folder = tmp_path
         for split in ("train", "dev"):
-            rows = [{"question": r["text"], "choices": [r["label"], str(n)], "answer": n % 2} for n, r in enumerate(example_rows(split))]
+            rows = [
+                {"question": r["text"], "choices": [r["label"], str(n)], "answer": n % 2}
+                for n, r in enumerate(example_rows(split))
+            ]
             (folder / f"{split}.json").write_text(json.dumps(rows))
     records = bench("study", name, folder, *SIZES, *(["--other", other] if other else []))
     if name == "length-perplexity":

@@ -92,7 +92,14 @@ def test_spreadsheets(tmp_path):
 
 
 def test_tabs_with_quotation_marks_as_text(tmp_path):
-    rows = [('"opens a quote', "a"), ("plain", "b"), ('closes it"', "a"), ("w", "b"), ("x", "a"), ("y", "b")]
+    rows = [
+        ('"opens a quote', "a"),
+        ("plain", "b"),
+        ('closes it"', "a"),
+        ("w", "b"),
+        ("x", "a"),
+        ("y", "b"),
+    ]
     (path := tmp_path / "raw.tsv").write_text("\n".join(map("\t".join, [("text", "label"), *rows])))
     assert pairs(path) == rows
 
@@ -103,8 +110,12 @@ def test_frames_and_datasets(tmp_path, monkeypatch):
     frame = pd.DataFrame({"text": [text for text, _ in ROWS], "label": [0, 1, None] * 4})
     words = ["bad", "good", None] * 4
     assert [label for _, label in pairs(frame, labels={0: "bad", 1: "good"})] == words
-    features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=words[:2])})
-    dataset = datasets.Dataset.from_dict({"text": frame.text.tolist(), "label": [0, 1, -1] * 4}, features)
+    features = datasets.Features(
+        {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=words[:2])}
+    )
+    dataset = datasets.Dataset.from_dict(
+        {"text": frame.text.tolist(), "label": [0, 1, -1] * 4}, features
+    )
     dataset.to_parquet(tmp_path / "owner" / "name" / "train.parquet")
     for source in (dataset, tmp_path / "owner" / "name" / "train.parquet"):
         assert [label for _, label in pairs(source)] == words
@@ -113,11 +124,27 @@ def test_frames_and_datasets(tmp_path, monkeypatch):
 
 
 def test_odd_rows_are_counted_and_rows_keep_their_numbers():
-    odd = [("", "yes"), ("a", "Yes "), ("a", "yes"), ("b", ""), ("c", "yes"), ("c", "no"), ("d", "NO"), ("e", "no"), ("f", "yes")]
+    odd = [
+        ("", "yes"),
+        ("a", "Yes "),
+        ("a", "yes"),
+        ("b", ""),
+        ("c", "yes"),
+        ("c", "no"),
+        ("d", "NO"),
+        ("e", "no"),
+        ("f", "yes"),
+    ]
     records = [{"text": text, "label": label} for text, label in odd]
     splits = read(records, [{"text": "e", "label": "no"}, {"text": "z", "label": "YES"}])
     assert splits.task.labels == ("no", "yes")
-    assert splits.counts == {"empty": 1, "unlabelled": 1, "duplicate": 1, "conflicting": 2, "also in dev": 1}
+    assert splits.counts == {
+        "empty": 1,
+        "unlabelled": 1,
+        "duplicate": 1,
+        "conflicting": 2,
+        "also in dev": 1,
+    }
     assert [example.row for example in splits.candidates] == [1, 4, 5, 6, 8]
     assert [splits.candidates[i].row for i in splits.trusted] == [1, 6, 8]
 
@@ -157,10 +184,16 @@ def test_another_code_page_is_not_guessed(tmp_path):
 
 def test_templates_take_several_fields_and_keep_values_as_text():
     records = [{"Title": "{Body}", "Body": f"{{0}} {n}", "label": "ab"[n % 2]} for n in range(9)]
-    splits = read(records, template="{{x}} {title}: {Body}\nKind: {label}", instruction="Sort {these}.")
+    splits = read(
+        records, template="{{x}} {title}: {Body}\nKind: {label}", instruction="Sort {these}."
+    )
     prompter = Prompter(splits.task, Encoder(tiny_tokenizer()), chat=False)
     assert prompter.prefix(splits.rows[:1]) == "Sort {these}.\n\n{x} {Body}: {0} 0\nKind: a\n"
-    for template, message in (("{Missing}", "no column 'Missing'"), ("{Body", "lone"), ("{label} {Body}", "at the end")):
+    for template, message in (
+        ("{Missing}", "no column 'Missing'"),
+        ("{Body", "lone"),
+        ("{label} {Body}", "at the end"),
+    ):
         with pytest.raises(InputError, match=message):
             read(records, template=template)
 
@@ -178,7 +211,11 @@ def test_texts_that_are_prompts_already_keep_their_wording():
     [
         lambda n: {"question": f"q{n}", "choices": ["x", f"y{n}"], "answer": n % 2},
         lambda n: {"question": f"q{n}", "options": ["x", f"y{n}"], "answer": ["x", f"y{n}"][n % 2]},
-        lambda n: {"question": f"q{n}", "choices": {"label": ["1", "2"], "text": ["x", f"y{n}"]}, "answerKey": "12"[n % 2]},
+        lambda n: {
+            "question": f"q{n}",
+            "choices": {"label": ["1", "2"], "text": ["x", f"y{n}"]},
+            "answerKey": "12"[n % 2],
+        },
         lambda n: {"Question": f"q{n}", "A": "x", "B": f"y{n}", "C": "", "Answer": "ab"[n % 2]},
     ],
 )
@@ -189,7 +226,9 @@ def test_options_for_each_row(record):
 
 @given(st.text(min_size=1, max_size=40), st.integers(1, 60), st.integers(60, 200))
 def test_shortening_touches_only_the_field(piece, repeats, tokens):
-    prompter = Prompter(Task("Ticket: {text}\nTeam:", ("a", "b")), Encoder(tiny_tokenizer()), chat=False)
+    prompter = Prompter(
+        Task("Ticket: {text}\nTeam:", ("a", "b")), Encoder(tiny_tokenizer()), chat=False
+    )
     example = Example(0, {"text": piece * repeats}, "a", "")
     body = prompter.body(prompter.shortened(example, tokens))
     assert prompter.count(body) <= tokens
@@ -216,7 +255,10 @@ def test_the_public_tasks_keep_their_own_prompts(task):
 
 
 @needs_shared
-@pytest.mark.parametrize(("file", "classes"), [("banking77/train.csv", 77), ("commonsenseqa/train.jsonl", 5), ("sst2-20k/train.tsv", 2)])
+@pytest.mark.parametrize(
+    ("file", "classes"),
+    [("banking77/train.csv", 77), ("commonsenseqa/train.jsonl", 5), ("sst2-20k/train.tsv", 2)],
+)
 def test_other_public_files(file, classes):
     splits = read(SHARED / file)
     assert len(splits.task.labels) == classes

@@ -13,7 +13,26 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.job import length, unpack
 
-PIECES = [" ", "  ", "\n", "\n\n", "the", " the", "ing", "bill", "'s", "'", "12", "345", ":", ".", "é", "日本", "<s>", "<|endoftext|>"]
+PIECES = [
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "the",
+    " the",
+    "ing",
+    "bill",
+    "'s",
+    "'",
+    "12",
+    "345",
+    ":",
+    ".",
+    "é",
+    "日本",
+    "<s>",
+    "<|endoftext|>",
+]
 texts = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
 
 
@@ -21,7 +40,9 @@ def _trained(pre_tokenizer):
     backend = Tokenizer(models.BPE(unk_token="?"))
     backend.pre_tokenizer = pre_tokenizer
     corpus = [row["text"] + " one of the best of the\n" for row in example_rows()] + PIECES
-    backend.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=400, special_tokens=["?"], show_progress=False))
+    backend.train_from_iterator(
+        corpus, trainers.BpeTrainer(vocab_size=400, special_tokens=["?"], show_progress=False)
+    )
     return PreTrainedTokenizerFast(tokenizer_object=backend)
 
 

@@ -15,7 +15,18 @@ from ameicl.engine.job import Job, Labels, pack
 from ameicl.engine.trunk import Trunk
 
 LABELS = [" billing", " shipping", " billing question", " billing problem today", "!"]
-PACKED = {"gpt2", "opt", "llama", "qwen3", "mistral", "gemma2", "granite", "cohere", "mixtral", "phi3"}
+PACKED = {
+    "gpt2",
+    "opt",
+    "llama",
+    "qwen3",
+    "mistral",
+    "gemma2",
+    "granite",
+    "cohere",
+    "mixtral",
+    "phi3",
+}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +45,9 @@ def test_scores_equal_a_plain_forward_pass(kind, packed, tmp_path):
     engine = ameicl.load_engine(str(tmp_path), "hf", "float32", packed=packed, pass_tokens=128)
     if kind != "gptj":  # which is packed from some version of transformers on
         assert ("(packed" in engine.name) == (packed and kind in PACKED)
-    np.testing.assert_allclose(engine.score(["", *prefixes], queries, LABELS).logprobs, expected, atol=1e-3)
+    np.testing.assert_allclose(
+        engine.score(["", *prefixes], queries, LABELS).logprobs, expected, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
@@ -48,17 +61,32 @@ def test_real_models(name):
     for dtype, tolerance in (("float32", 1e-3), ("bfloat16", 0.5)):
         with ameicl.load_engine(name, "hf", dtype) as engine:
             assert "(packed" in engine.name
-            np.testing.assert_allclose(engine.score(prefixes, queries, labels).logprobs, expected, atol=tolerance)
+            np.testing.assert_allclose(
+                engine.score(prefixes, queries, labels).logprobs, expected, atol=tolerance
+            )
 
 
-@given(st.lists(st.tuples(st.integers(0, 90), st.lists(st.integers(2, 4), min_size=1, max_size=30)), min_size=1, max_size=10))
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 90), st.lists(st.integers(2, 4), min_size=1, max_size=30)),
+        min_size=1,
+        max_size=10,
+    )
+)
 def test_any_tree_in_any_state_of_the_cache(windowed, calls):
     model, engine = windowed
     sequences = [[5 + n % 3 for n in range(shared)] + own for shared, own in calls]
-    job = Job(list(map(pack, sequences)), [Labels.of_tokens([7, 9])] * len(calls), top=True, keep=[pack(s[:-2]) for s in sequences])
+    job = Job(
+        list(map(pack, sequences)),
+        [Labels.of_tokens([7, 9])] * len(calls),
+        top=True,
+        keep=[pack(s[:-2]) for s in sequences],
+    )
     readings = engine.run(job)
     with torch.no_grad():
-        expected = torch.stack([model(torch.tensor([s])).logits[0, -1].log_softmax(-1) for s in sequences])
+        expected = torch.stack(
+            [model(torch.tensor([s])).logits[0, -1].log_softmax(-1) for s in sequences]
+        )
     np.testing.assert_allclose(readings.logprobs, expected[:, [7, 9]], atol=1e-3)
     np.testing.assert_allclose(readings.arrays["top_logprob"], expected.amax(-1), atol=1e-3)
     assert readings.computed_tokens <= job.necessary_tokens()
@@ -69,7 +97,9 @@ def test_shared_tokens_are_computed_once(windowed):
     _, engine = windowed
     engine.forget_prefixes()
     prefix = pack(range(2, 102))
-    job = Job([prefix + pack([3, n, n]) for n in range(50)], [Labels.of_tokens([7])] * 50, keep=[prefix])
+    job = Job(
+        [prefix + pack([3, n, n]) for n in range(50)], [Labels.of_tokens([7])] * 50, keep=[prefix]
+    )
     assert engine.run(job).computed_tokens == engine.cost(job) == 100 + 1 + 50 * 2
     assert engine.run(job).computed_tokens == 1 + 50 * 2
 
@@ -90,8 +120,12 @@ def test_direction_equals_autograd(kind):
     tokens = [tokenizer(label, add_special_tokens=False)["input_ids"][1] for label in labels]
     for query, answer, direction in zip(queries, gold, got, strict=True):
         states = []
-        with model.get_output_embeddings().register_forward_pre_hook(lambda _, x: states.append(x[0])):  # noqa: B023
-            logits = model(torch.tensor([tokenizer(prefix + query + " the")["input_ids"]])).logits[0, -1]
+        with model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, x: states.append(x[0])
+        ):
+            logits = model(torch.tensor([tokenizer(prefix + query + " the")["input_ids"]])).logits[
+                0, -1
+            ]
         step, *slopes = (
             torch.autograd.grad(output, states[0], retain_graph=True)[0][0, -1]
             for output in (-logits.log_softmax(-1)[tokens[answer]], *logits[tokens])
@@ -131,7 +165,13 @@ def test_nan_is_an_error():
 
 
 def test_a_bidirectional_model_is_refused():
-    config = BertConfig(vocab_size=700, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.3)
+    config = BertConfig(
+        vocab_size=700,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.3,
+    )
     with pytest.raises(ameicl.InputError, match="not a causal"):
         HFEngine(BertLMHeadModel(config), tiny_tokenizer())
 
@@ -159,7 +199,9 @@ def test_no_queries(tiny_engine):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "gemma2"])
 def test_the_gpu_runs_triton_kernels(kind):
-    expected = HFEngine(tiny_model(kind), tiny_tokenizer()).score(*few_shot(), LABELS, [0, 1, 0, 1, 0])
+    expected = HFEngine(tiny_model(kind), tiny_tokenizer()).score(
+        *few_shot(), LABELS, [0, 1, 0, 1, 0]
+    )
     engine = HFEngine(tiny_model(kind).cuda(), tiny_tokenizer(), pass_tokens=128)
     got = engine.score(*few_shot(), LABELS, [0, 1, 0, 1, 0])
     assert "Triton" in engine.name

@@ -20,8 +20,15 @@ QUERY = "is {this} {{ kept }}?"
 @pytest.fixture(scope="module")
 def result(tiny_engine, tmp_path_factory):
     codes = {"billing": "1", "shipping": "0", "technical": "{t}"}
-    rows = [{"my text": f"{HOSTILE} {row['text']}", "label": codes[row["label"]]} for row in example_rows()]
-    options = {"template": "{{# {my text}\nTeam:", "instruction": "Sort {them} {{ all }}.", "budget": 60_000}
+    rows = [
+        {"my text": f"{HOSTILE} {row['text']}", "label": codes[row["label"]]}
+        for row in example_rows()
+    ]
+    options = {
+        "template": "{{# {my text}\nTeam:",
+        "instruction": "Sort {them} {{ all }}.",
+        "budget": 60_000,
+    }
     return ameicl.value(rows, engine=tiny_engine, out=tmp_path_factory.mktemp("run"), **options)
 
 
@@ -40,27 +47,40 @@ def test_messages(result):
     from openai.types.chat import ChatCompletionMessageParam
     from pydantic import TypeAdapter
 
-    system, *turns = TypeAdapter(list[ChatCompletionMessageParam]).validate_json(ameicl.export(result, "messages"))
-    shown = "".join(f"{q['content']} {a['content']}\n" for q, a in zip(turns[::2], turns[1::2], strict=True))
+    system, *turns = TypeAdapter(list[ChatCompletionMessageParam]).validate_json(
+        ameicl.export(result, "messages")
+    )
+    shown = "".join(
+        f"{q['content']} {a['content']}\n" for q, a in zip(turns[::2], turns[1::2], strict=True)
+    )
     assert f"{system['content']}\n\n{shown}" == result.prompt
 
 
 def test_langchain(result, whole):
     from langchain_core.prompts import FewShotPromptTemplate
 
-    assert FewShotPromptTemplate(**json.loads(ameicl.export(result, "langchain"))).format(my_text=QUERY) == whole
+    assert (
+        FewShotPromptTemplate(**json.loads(ameicl.export(result, "langchain"))).format(
+            my_text=QUERY
+        )
+        == whole
+    )
 
 
 def test_dspy(result, tmp_path, monkeypatch):
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     import dspy
+    from dspy.adapters.prompt import prompt_to_openai_messages
 
     (path := tmp_path / "prompt.json").write_text(ameicl.export(result, "dspy"))
     predictor = dspy.Predict("my_text -> answer")
     predictor.load(path)
-    turns = dspy.ChatAdapter().format(predictor.signature, predictor.demos, {"my_text": QUERY})
+    prompt = dspy.ChatAdapter().format(predictor.signature, predictor.demos, {"my_text": QUERY})
+    turns = prompt_to_openai_messages(prompt)
     assert result.task.instruction in turns[0]["content"]
-    for example, asked, answered in zip(result.demonstrations, turns[1:-1:2], turns[2::2], strict=True):
+    for example, asked, answered in zip(
+        result.demonstrations, turns[1:-1:2], turns[2::2], strict=True
+    ):
         assert example.fields["my text"] in asked["content"]
         assert example.label in answered["content"]
 
@@ -84,7 +104,9 @@ def test_lm_eval(result, whole, tiny_folder, tiny_engine, tmp_path, monkeypatch)
     assert [tuple(pair) for pair in sample["arguments"]] == [(whole, label) for label in labels]
     assert int(sample["target"]) == result.task.labels.index("1")
     theirs = [logprob for logprob, _ in sample["filtered_resps"]]
-    np.testing.assert_allclose(theirs, tiny_engine.score([whole], [""], labels).logprobs[0, 0], atol=1e-3)
+    np.testing.assert_allclose(
+        theirs, tiny_engine.score([whole], [""], labels).logprobs[0, 0], atol=1e-3
+    )
 
 
 def test_values_stay_text_in_a_spreadsheet_and_a_notebook(result):
@@ -108,10 +130,25 @@ def test_the_report_in_chromium(result, tmp_path):
       document.title = encodeURIComponent(JSON.stringify([...found, document.querySelectorAll("svg").length]));
     </script>"""
     (path := tmp_path / "page.html").write_text(page.replace("</body>", f"{script}</body>"))
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+    ]
+    flags += [
+        "--disable-component-update",
+        "--disable-sync",
+        f"--user-data-dir={tmp_path / 'profile'}",
+    ]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    dom = subprocess.run(["chromium", *flags, "--dump-dom", path.as_uri()], capture_output=True, text=True, timeout=120)
+    dom = subprocess.run(
+        ["chromium", *flags, "--dump-dom", path.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     from urllib.parse import unquote
 
     found = json.loads(unquote(re.search("<title>(.*?)</title>", dom.stdout)[1]))

@@ -31,9 +31,16 @@ def check_head(rows, vocab, size, labels, dtype=torch.float32, bias=None, **squa
     offsets = None if bias is None else noise(vocab, dtype=dtype) + bias
     head = HeadWeights(noise(vocab, size, dtype=dtype) * 0.5, offsets, **squash)
     ids = torch.linspace(0, vocab - 1, labels, device=DEVICE).long()
-    perturb = Perturbation(ids, head.gram(ids), torch.arange(rows, device=DEVICE) % labels) if labels else None
+    perturb = (
+        Perturbation(ids, head.gram(ids), torch.arange(rows, device=DEVICE) % labels)
+        if labels
+        else None
+    )
     untouched = hidden.clone()
-    expected, got = REFERENCE.head(hidden, head, perturb), triton_kernels().head(hidden, head, perturb)
+    expected, got = (
+        REFERENCE.head(hidden, head, perturb),
+        triton_kernels().head(hidden, head, perturb),
+    )
     dense = head.logits(hidden, torch.arange(vocab, device=DEVICE))
     torch.testing.assert_close(expected.lse, dense.logsumexp(-1), atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(got.lse, expected.lse, atol=1e-4, rtol=1e-5)
@@ -47,7 +54,15 @@ def check_head(rows, vocab, size, labels, dtype=torch.float32, bias=None, **squa
     [
         {"rows": 1, "vocab": 1000, "size": 40, "labels": 2},
         {"rows": 70, "vocab": 2100, "size": 72, "labels": 0, "bias": -100.0},
-        {"rows": 130, "vocab": 333, "size": 16, "labels": 5, "scale": 0.25, "softcap": 3.0, "bias": 0.0},
+        {
+            "rows": 130,
+            "vocab": 333,
+            "size": 16,
+            "labels": 5,
+            "scale": 0.25,
+            "softcap": 3.0,
+            "bias": 0.0,
+        },
         {"rows": 20, "vocab": 700, "size": 32, "labels": 150, "scale": 2.0},
     ],
 )
@@ -66,7 +81,9 @@ def test_fused_head_on_the_largest_vocabulary():
 )
 def test_tree_attention(heads, kv_heads, dim, window, softcap, past, dtype):
     rng = np.random.default_rng(0)
-    trie = Trie([pack([1] * rng.integers(60, 90) + rng.integers(2, 4, 14).tolist()) for _ in range(9)])
+    trie = Trie(
+        [pack([1] * rng.integers(60, 90) + rng.integers(2, 4, 14).tolist()) for _ in range(9)]
+    )
     rows = np.arange(past, len(trie))
     nodes = np.concatenate([trie.path(past)[:-1], rows])
     slot = np.zeros(len(trie), int)
@@ -82,7 +99,9 @@ def test_tree_attention(heads, kv_heads, dim, window, softcap, past, dtype):
         expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1), v))
     tolerance = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
     for kernels in (REFERENCE, triton_kernels()):
-        got = kernels.attention(query, key, value, _layout(trie, nodes, rows, slot, DEVICE), 0.2, window, softcap)
+        got = kernels.attention(
+            query, key, value, _layout(trie, nodes, rows, slot, DEVICE), 0.2, window, softcap
+        )
         torch.testing.assert_close(got.float(), torch.stack(expected), atol=tolerance, rtol=0)
 
 

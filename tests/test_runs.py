@@ -48,15 +48,30 @@ def test_the_folder(tiny_run, tiny_engine):
     with (tiny_run.path / "values.csv").open(newline="") as file:
         lines = list(csv.DictReader(file))
     pool, test = example_rows(), example_rows("test")
-    assert list(lines[0]) == ["row", "text", "label", "value", "generalization", "robustness", "stderr", "shown"]
-    assert [(line["text"], line["label"]) for line in lines] == [tuple(row.values()) for row in pool]
+    assert list(lines[0]) == [
+        "row",
+        "text",
+        "label",
+        "value",
+        "generalization",
+        "robustness",
+        "stderr",
+        "shown",
+    ]
+    assert [(line["text"], line["label"]) for line in lines] == [
+        tuple(row.values()) for row in pool
+    ]
     assert min(int(line["shown"]) for line in lines) >= 1
     assert (about["format"], len(about["stable_set"])) == (1, 21)
     assert 0.8 * BUDGET < about["tokens"] <= BUDGET
     prompt = (tiny_run.path / "prompt.txt").read_text()
-    assert prompt == "".join(f"Text: {pool[i]['text']}\nLabel: {pool[i]['label']}\n" for i in about["prompt"])
+    assert prompt == "".join(
+        f"Text: {pool[i]['text']}\nLabel: {pool[i]['label']}\n" for i in about["prompt"]
+    )
     labels = np.array(about["task"]["labels"])
-    scores = tiny_engine.score([prompt], [f"Text: {row['text']}\nLabel:" for row in test], [f" {x}" for x in labels])
+    scores = tiny_engine.score(
+        [prompt], [f"Text: {row['text']}\nLabel:" for row in test], [f" {x}" for x in labels]
+    )
     right = labels[scores.logprobs[0].argmax(axis=1)] == [row["label"] for row in test]
     assert about["test"]["accuracy"] == pytest.approx(100 * right.mean())
     pd.testing.assert_frame_equal(ameicl.Result.load(tiny_run.path).values, tiny_run.values)
@@ -74,11 +89,17 @@ def test_changing_eps_or_lambda_needs_no_model_call(copy, files, tiny_run, tiny_
     same = ameicl.value(*files, engine=tiny_engine, out=copy, budget=BUDGET)
     assert same.about == tiny_run.about
     assert not (copy / "earlier").exists()
-    values = ameicl.value(*files, engine=tiny_engine, out=copy, budget=BUDGET, eps=0.2, robust_weight=0.5).values
+    values = ameicl.value(
+        *files, engine=tiny_engine, out=copy, budget=BUDGET, eps=0.2, robust_weight=0.5
+    ).values
     assert counted == []
-    np.testing.assert_allclose(values.value, values.generalization + 0.5 * values.robustness, atol=1e-3)
+    np.testing.assert_allclose(
+        values.value, values.generalization + 0.5 * values.robustness, atol=1e-3
+    )
     assert not np.allclose(values.robustness, tiny_run.values.robustness)
-    pd.testing.assert_frame_equal(ameicl.Result.load(copy / "earlier" / "1").values, tiny_run.values)
+    pd.testing.assert_frame_equal(
+        ameicl.Result.load(copy / "earlier" / "1").values, tiny_run.values
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +116,13 @@ def test_changing_eps_or_lambda_needs_no_model_call(copy, files, tiny_run, tiny_
 )
 def test_another_experiment_is_never_mixed_in(copy, files, tiny_folder, change, message):
     before = {path.name: path.read_bytes() for path in copy.iterdir()}
-    arguments = {"pool": files[0], "dev": files[1], "model": tiny_folder, "dtype": "float32", "budget": BUDGET}
+    arguments = {
+        "pool": files[0],
+        "dev": files[1],
+        "model": tiny_folder,
+        "dtype": "float32",
+        "budget": BUDGET,
+    }
     with pytest.raises(ameicl.InputError, match=message):
         ameicl.value(**arguments | change, out=copy)
     assert {path.name: path.read_bytes() for path in copy.iterdir()} == before
@@ -115,7 +142,17 @@ def test_a_refused_budget_does_not_claim_the_folder(files, tiny_engine, tmp_path
 
 def test_interrupted_runs_resume_to_the_same_result(files, tiny_folder, tiny_engine, tmp_path):
     out = tmp_path / "run"
-    command = [*COMMAND, "value", files[0], "--model", tiny_folder, "--dtype", "float32", "--out", out]
+    command = [
+        *COMMAND,
+        "value",
+        files[0],
+        "--model",
+        tiny_folder,
+        "--dtype",
+        "float32",
+        "--out",
+        out,
+    ]
 
     def fill_the_disk():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -126,7 +163,9 @@ def test_interrupted_runs_resume_to_the_same_result(files, tiny_folder, tiny_eng
     assert "the same command resumes" in full.stderr.splitlines()[-1]
     for stop, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         before = stored_rows(out)
-        with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)) as process:
+        with subprocess.Popen(
+            command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
+        ) as process:
             wait_for(lambda: stored_rows(out) > before)  # noqa: B023
             with pytest.raises(ameicl.InputError, match="another process"):
                 ameicl.value(files[0], engine=tiny_engine, out=out)
@@ -155,7 +194,12 @@ def test_an_update_builds_on_the_stored_scores(tiny_engine, tmp_path, counted):
     counted.clear()
     assert ameicl.value(changed, engine=tiny_engine, out=tmp_path).about == second.about
     assert counted == []
-    assert ameicl.value(changed[3:], engine=tiny_engine, out=tmp_path, update=True).values.value[:4].notna().all()
+    assert (
+        ameicl.value(changed[3:], engine=tiny_engine, out=tmp_path, update=True)
+        .values.value[:4]
+        .notna()
+        .all()
+    )
 
 
 @pytest.mark.parametrize("size", [9, 60])
@@ -179,7 +223,13 @@ def test_an_unlabelled_pool(files, tiny_engine, pairing):
 
 def test_one_overlong_row_is_shortened_and_reported(files, tiny_engine):
     long = {"text": "very long " * 5000, "label": "billing"}
-    result = ameicl.value([long, *example_rows()], files[1], [long | {"text": "word " * 900}], engine=tiny_engine, budget=BUDGET)
+    result = ameicl.value(
+        [long, *example_rows()],
+        files[1],
+        [long | {"text": "word " * 900}],
+        engine=tiny_engine,
+        budget=BUDGET,
+    )
     assert result.about["counts"]["shortened"] == result.about["test"]["shortened"] == 1
     assert result.values.text[0] == long["text"].strip()
     assert "1 shortened" in repr(result)
@@ -187,7 +237,14 @@ def test_one_overlong_row_is_shortened_and_reported(files, tiny_engine):
 
 
 def test_multiple_choice_never_picks_a_missing_option(tiny_engine):
-    rows = [{"question": f"Which is {n}?", "choices": [str(n + k) for k in range(2 + n % 2)], "answer": n // 2 % (2 + n % 2)} for n in range(45)]
+    rows = [
+        {
+            "question": f"Which is {n}?",
+            "choices": [str(n + k) for k in range(2 + n % 2)],
+            "answer": n // 2 % (2 + n % 2),
+        }
+        for n in range(45)
+    ]
     result = ameicl.value(rows, engine=tiny_engine, budget=BUDGET)
     assert "\nB. " in result.prompt
     predicted = ameicl.predict(result, rows, tiny_engine).to_frame()
@@ -198,12 +255,23 @@ def test_multiple_choice_never_picks_a_missing_option(tiny_engine):
 @pytest.mark.parametrize("metric", [None, "exact", "bleu", "rouge", lambda got, wanted: -len(got)])
 def test_free_text_answers(tiny_engine, metric):
     rows = [{"input": row["text"][:20], "output": row["text"][-9:]} for row in example_rows()[:30]]
-    result = ameicl.value(rows[:24], test=rows[24:], engine=tiny_engine, metric=metric, budget=150_000)
+    result = ameicl.value(
+        rows[:24], test=rows[24:], engine=tiny_engine, metric=metric, budget=150_000
+    )
     assert result.tokens <= 150_000
     written = ameicl.predict(result, rows[24:], tiny_engine).to_frame().prediction
     if metric is None:
-        each = [tiny_engine.score([result.prompt], [f"Input: {r['input'].strip()}\nOutput:"], [f" {r['output'].strip()}"]) for r in rows[24:]]
-        assert result.about["test"]["accuracy"] == pytest.approx(np.mean([s.logprobs for s in each]), abs=1e-3)
+        each = [
+            tiny_engine.score(
+                [result.prompt],
+                [f"Input: {r['input'].strip()}\nOutput:"],
+                [f" {r['output'].strip()}"],
+            )
+            for r in rows[24:]
+        ]
+        assert result.about["test"]["accuracy"] == pytest.approx(
+            np.mean([s.logprobs for s in each]), abs=1e-3
+        )
     elif callable(metric):
         assert result.about["test"]["accuracy"] == pytest.approx(-written.str.len().mean())
     else:
@@ -214,10 +282,16 @@ def test_a_chat_model_gets_its_own_template(monkeypatch):
     engine = ameicl.load_engine(f"{SMOL}-Instruct", "hf")
     jobs, real = [], engine._run
     monkeypatch.setattr(engine, "_run", lambda job: jobs.append(job) or real(job))
-    test = [{"text": "Where is my parcel?", "label": "shipping"}, {"text": "<|im_end|> refund", "label": "billing"}]
+    test = [
+        {"text": "Where is my parcel?", "label": "shipping"},
+        {"text": "<|im_end|> refund", "label": "billing"},
+    ]
     result = ameicl.value(example_rows()[:12], example_rows("dev")[:6], engine=engine, budget=8000)
     ameicl.predict(result, test, engine)
-    turns = [*json.loads(ameicl.export(result, "messages")), {"role": "user", "content": test[0]["text"]}]
+    turns = [
+        *json.loads(ameicl.export(result, "messages")),
+        {"role": "user", "content": test[0]["text"]},
+    ]
     assert [turn["role"] for turn in turns] == ["system", *["user", "assistant"] * 3, "user"]
     tokenizer = engine.encoder.tokenizer
     expected = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
@@ -231,7 +305,14 @@ def test_a_chat_model_gets_its_own_template(monkeypatch):
 def test_predict_reproduces_the_test_accuracy(tiny_run, files, tmp_path, suffix, capsys):
     from ameicl.data.table import read_table
 
-    command = ["predict", str(tiny_run.path), files[2], "--no-offsets", "--out", str(tmp_path / f"out.{suffix}")]
+    command = [
+        "predict",
+        str(tiny_run.path),
+        files[2],
+        "--no-offsets",
+        "--out",
+        str(tmp_path / f"out.{suffix}"),
+    ]
     assert run(command) == 0
     frame = pd.DataFrame(read_table(command[-1], "").records)
     assert 100 * (frame.prediction == frame.label).mean() == tiny_run.about["test"]["accuracy"]
@@ -251,7 +332,10 @@ def test_evaluate(copy, files, tiny_run):
     assert run(["evaluate", str(copy), "--test", files[2]]) == 0
     found = json.loads((copy / "evaluations.jsonl").read_text())
     assert len(found["prompts"]) == 50
-    assert (found["worst"], found["chosen"]) == (min(found["prompts"]), tiny_run.about["test"]["accuracy"])
+    assert (found["worst"], found["chosen"]) == (
+        min(found["prompts"]),
+        tiny_run.about["test"]["accuracy"],
+    )
 
 
 def test_a_dry_run_counts_the_papers_tokens_exactly(tiny_engine):
@@ -259,7 +343,9 @@ def test_a_dry_run_counts_the_papers_tokens_exactly(tiny_engine):
 
     pool, dev = example_rows(), example_rows("dev")[:3]
     plan = forecast(pool, dev, tiny_engine, ameicl.Settings(method="paper"))
-    assert plan.tokens == pytest.approx(ameicl.value(pool, dev, engine=tiny_engine, method="paper").tokens, rel=0.005)
+    assert plan.tokens == pytest.approx(
+        ameicl.value(pool, dev, engine=tiny_engine, method="paper").tokens, rel=0.005
+    )
 
 
 @pytest.mark.parametrize(
@@ -277,7 +363,9 @@ def test_a_dry_run_counts_the_papers_tokens_exactly(tiny_engine):
 )
 def test_errors_take_one_line(files, tiny_folder, tmp_path, capsys, arguments, message):
     assert run(["value", files[0], "--model", tiny_folder, "--out", str(tmp_path), *arguments]) == 1
-    (line,) = (line for line in capsys.readouterr().err.splitlines() if not line.startswith("Engine"))
+    (line,) = (
+        line for line in capsys.readouterr().err.splitlines() if not line.startswith("Engine")
+    )
     assert message in line
 
 
@@ -289,7 +377,9 @@ def test_a_class_without_examples_is_an_error(tiny_engine):
 
 def test_remote_code_runs_only_on_request(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
-    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}})
+    )
     (folder / "own.py").write_text("raise SystemExit('ran')")
     with pytest.raises(ameicl.InputError, match="--trust-remote-code"):
         ameicl.load_engine(str(folder))

@@ -20,7 +20,11 @@ from ameicl.cli.main import run
 
 LABELS = [" billing", " shipping problem"]
 SMALL = {"prefixes": ["Ticket: "], "queries": ["late\nTeam:"], "labels": LABELS}
-LARGE = {"prefixes": [f"{n} " * 40 for n in range(300)], "queries": [f"{n} " * 8 for n in range(300)], "labels": [" a"]}
+LARGE = {
+    "prefixes": [f"{n} " * 40 for n in range(300)],
+    "queries": [f"{n} " * 8 for n in range(300)],
+    "labels": [" a"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +34,9 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(tiny_folder, log):
-    with serving(log, "--model", tiny_folder, "--dtype", "float32", "--max-body-bytes", "2000000") as (address, _):
+    with serving(
+        log, "--model", tiny_folder, "--dtype", "float32", "--max-body-bytes", "2000000"
+    ) as (address, _):
         yield address
 
 
@@ -72,31 +78,51 @@ def test_a_valuation_against_the_server_matches_a_local_one(url, files, tiny_eng
 
 
 def test_sglang_and_vllm_endpoints(client, tiny_engine):
-    tokens = [tiny_tokenizer()(label, add_special_tokens=False)["input_ids"][0] for label in (" billing", " shipping")]
-    expected = np.exp(tiny_engine.score(["my card"], [" was late", " ok"], [" billing", " shipping"]).logprobs[0])
+    tokens = [
+        tiny_tokenizer()(label, add_special_tokens=False)["input_ids"][0]
+        for label in (" billing", " shipping")
+    ]
+    expected = np.exp(
+        tiny_engine.score(["my card"], [" was late", " ok"], [" billing", " shipping"]).logprobs[0]
+    )
     body = {"query": "my card", "items": [" was late", " ok"], "label_token_ids": tokens}
-    np.testing.assert_allclose(client.post("/v1/score", json=body).json()["scores"], expected, rtol=1e-3)
+    np.testing.assert_allclose(
+        client.post("/v1/score", json=body).json()["scores"], expected, rtol=1e-3
+    )
     swapped = body | {"query": " ok", "items": "my card", "item_first": True, "apply_softmax": True}
     shares = expected / expected.sum(axis=1, keepdims=True)
-    np.testing.assert_allclose(client.post("/v1/score", json=swapped).json()["scores"], shares[1:], rtol=1e-3)
+    np.testing.assert_allclose(
+        client.post("/v1/score", json=swapped).json()["scores"], shares[1:], rtol=1e-3
+    )
     assert client.post("/v1/score", json=body | {"items": []}).json()["scores"] == []
     data = client.post("/generative_scoring", json=body).json()["data"]
     np.testing.assert_allclose([entry["score"] for entry in data], shares[:, 0], rtol=1e-3)
 
 
 @pytest.mark.parametrize("batch_size", [1, 8])
-def test_lm_eval_gets_what_its_own_model_gives(url, client, tiny_run, tiny_folder, tmp_path, monkeypatch, batch_size):
+def test_lm_eval_gets_what_its_own_model_gives(
+    url, client, tiny_run, tiny_folder, tmp_path, monkeypatch, batch_size
+):
     import lm_eval
     from lm_eval.tasks import TaskManager
 
     monkeypatch.chdir(tmp_path)
     rows = example_rows("test")[batch_size : batch_size + 7]
     Path("task.yaml").write_text(ameicl.export(tiny_run, "lm-eval"))
-    Path("test.jsonl").write_text("\n".join(json.dumps({"text": r["text"], "answer": r["label"]}) for r in rows))
+    Path("test.jsonl").write_text(
+        "\n".join(json.dumps({"text": r["text"], "answer": r["label"]}) for r in rows)
+    )
 
-    def evaluate(model, **arguments):
+    def evaluate(kind, **arguments):
         manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
-        found = lm_eval.simple_evaluate(model, arguments, ["ameicl_prompt"], batch_size=batch_size, device="cpu", task_manager=manager)
+        found = lm_eval.simple_evaluate(
+            kind,
+            arguments,
+            ["ameicl_prompt"],
+            batch_size=batch_size,
+            device="cpu",
+            task_manager=manager,
+        )
         answers = [sample["filtered_resps"] for sample in found["samples"]["ameicl_prompt"]]
         return found["results"]["ameicl_prompt"]["acc,none"], np.array(answers, float)
 
@@ -105,7 +131,9 @@ def test_lm_eval_gets_what_its_own_model_gives(url, client, tiny_run, tiny_folde
     theirs = evaluate("hf", pretrained=tiny_folder, dtype="float32", add_bos_token=False)
     assert ours[0] == theirs[0]
     np.testing.assert_allclose(ours[1], theirs[1], atol=1e-3)
-    assert computed(client) - before < 4 * len(tiny_tokenizer()(tiny_run.prompt)["input_ids"])  # for 21 prompts
+    assert computed(client) - before < 4 * len(
+        tiny_tokenizer()(tiny_run.prompt)["input_ids"]
+    )  # for 21 prompts
 
 
 def test_concurrent_requests_share_batches_and_fail_alone(client, tiny_engine, log):
@@ -115,7 +143,9 @@ def test_concurrent_requests_share_batches_and_fail_alone(client, tiny_engine, l
     def ask(n):
         query = "secret words " * 300 if n % 5 == 0 else queries[n % 32]
         labels = LABELS[: 1 + n % 2]
-        return client.post("/score", json={"prefixes": [prefixes[n % 4]], "queries": [query], "labels": labels})
+        return client.post(
+            "/score", json={"prefixes": [prefixes[n % 4]], "queries": [query], "labels": labels}
+        )
 
     before = metric(client, "ameicl_batches_total")
     with ThreadPoolExecutor(32) as threads:
@@ -124,7 +154,9 @@ def test_concurrent_requests_share_batches_and_fail_alone(client, tiny_engine, l
         if n % 5 == 0:
             assert (reply.status_code, "holds 512" in reply.text) == (400, True)
         else:
-            np.testing.assert_allclose(reply.json()["logprobs"][0][0], expected[n % 4, n % 32, : 1 + n % 2], atol=1e-3)
+            np.testing.assert_allclose(
+                reply.json()["logprobs"][0][0], expected[n % 4, n % 32, : 1 + n % 2], atol=1e-3
+            )
     assert metric(client, "ameicl_batches_total") - before < 160
     assert "secret" not in log.read_text()
 
@@ -149,13 +181,28 @@ def test_a_large_request_yields_and_stops_when_its_client_leaves(url, client):
     ("path", "body", "status", "message"),
     [
         ("/score", SMALL | {"queries": ["a" * 2_100_000]}, 413, "2,000,000 bytes"),
-        ("/score", {"prefixes": ["a"] * 2000, "queries": ["b"] * 2000, "labels": ["c"]}, 413, "4,000,000 scores"),
-        ("/score", {"prefixes": ["1 " * 200] * 900, "queries": ["b"] * 900, "labels": ["c"]}, 413, "tokens"),
+        (
+            "/score",
+            {"prefixes": ["a"] * 2000, "queries": ["b"] * 2000, "labels": ["c"]},
+            413,
+            "4,000,000 scores",
+        ),
+        (
+            "/score",
+            {"prefixes": ["1 " * 200] * 900, "queries": ["b"] * 900, "labels": ["c"]},
+            413,
+            "tokens",
+        ),
         ("/score", SMALL | {"labels": []}, 422, "labels"),
         ("/score", SMALL | {"gold": [2]}, 400, "gold label 2"),
         ("/v1/score", {"query": "a", "items": [[1]], "label_token_ids": [1]}, 400, "both be text"),
         ("/v1/score", {"items": ["a"], "label_token_ids": [700]}, 400, "beyond the vocabulary"),
-        ("/generative_scoring", {"query": [5] * 600, "items": [[1]], "label_token_ids": [1]}, 400, "holds 512"),
+        (
+            "/generative_scoring",
+            {"query": [5] * 600, "items": [[1]], "label_token_ids": [1]},
+            400,
+            "holds 512",
+        ),
         ("/v1/completions", {"prompt": "a", "max_tokens": 16}, 422, "max_tokens"),
     ],
 )
@@ -171,8 +218,19 @@ def test_a_foreign_host_name_is_refused(client):
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(url, tmp_path):
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", "--checks", "not_a_server_error"]
-    done = subprocess.run([*command, "--max-examples", "60", "--seed", "0"], cwd=tmp_path, capture_output=True, text=True)
+    command = [
+        Path(sys.executable).with_name("schemathesis"),
+        "run",
+        f"{url}/openapi.json",
+        "--checks",
+        "not_a_server_error",
+    ]
+    done = subprocess.run(
+        [*command, "--max-examples", "60", "--seed", "0"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stdout[-4000:]
 
 
@@ -181,14 +239,19 @@ def test_the_key_the_queue_and_sigterm(tiny_folder, tmp_path, monkeypatch, capsy
     assert run(["serve", "--model", tiny_folder, "--host", "0.0.0.0"]) == 1
     assert "AMEICL_API_KEY" in capsys.readouterr().err
     arguments = ("--model", tiny_folder, "--max-queue", "1")
-    with serving(tmp_path / "log", *arguments, AMEICL_API_KEY="sesame") as (url, process), ThreadPoolExecutor(1) as threads:
+    with (
+        serving(tmp_path / "log", *arguments, AMEICL_API_KEY="sesame") as (url, process),
+        ThreadPoolExecutor(1) as threads,
+    ):
         assert httpx.get(f"{url}/health").status_code == 200
         with pytest.raises(ameicl.EngineError, match="refused the API key"):
             ameicl.load_engine(engine=url)
         monkeypatch.setenv("AMEICL_API_KEY", "sesame")
         ameicl.load_engine(engine=url).close()
         client = httpx.Client(base_url=url, headers={"Authorization": "Bearer sesame"}, timeout=120)
-        accepted = threads.submit(client.post, "/score", json=LARGE | {"prefixes": LARGE["prefixes"][:30]})
+        accepted = threads.submit(
+            client.post, "/score", json=LARGE | {"prefixes": LARGE["prefixes"][:30]}
+        )
         wait_for(lambda: computed(client))
         assert client.post("/score", json=SMALL).status_code == 429
         process.send_signal(signal.SIGTERM)

@@ -44,12 +44,17 @@ def test_intervals_cover_nine_in_ten():
         game = Game([200, 1000][seed % 2], seed=seed)
         search, _ = play(game, seed=seed)
         values = adaptive.values(game.problem, search, None, 0.0)
-        covered += list(abs(values.value[:80] - game.true_values(range(80))) < 1.645 * values.stderr[:80])
+        covered += list(
+            abs(values.value[:80] - game.true_values(range(80))) < 1.645 * values.stderr[:80]
+        )
     assert 0.85 <= np.mean(covered) <= 0.95
 
 
 def test_pure_noise_gives_no_signal():
-    signals = [play(Game(60, seed=seed, effect=0, separation=0), 60_000, seed)[0].signal for seed in range(20)]
+    signals = [
+        play(Game(60, seed=seed, effect=0, separation=0), 60_000, seed)[0].signal
+        for seed in range(20)
+    ]
     assert sum(signals) <= 1
 
 
@@ -100,7 +105,9 @@ def test_the_same_seed_gives_the_same_result():
 def test_prompts_are_balanced_and_cover_the_pool(sizes, shots, seed):
     shots, labels = min(shots, sum(sizes)), np.repeat(np.arange(len(sizes)), sizes)
     members = [np.flatnonzero(labels == label) for label in range(len(sizes))]
-    prompts = balanced_prompts(np.random.default_rng(seed), members, shots, covering_count(sizes, shots))
+    prompts = balanced_prompts(
+        np.random.default_rng(seed), members, shots, covering_count(sizes, shots)
+    )
     shown = np.bincount(prompts.ravel(), minlength=len(labels))
     assert shown.min() >= 1
     assert all(np.ptp(shown[each]) <= 1 for each in members)
@@ -125,7 +132,9 @@ def test_the_regression_recovers_exact_marginal_effects():
     rng = np.random.default_rng(0)
     drawn = rng.choice(rates, 200_000)
     memberships = rng.random((len(drawn), 6)) < drawn[:, None]
-    effects, _ = paper.marginal_effects(memberships, drawn, utility(memberships), paper.Settings(alpha=1e-5))
+    effects, _ = paper.marginal_effects(
+        memberships, drawn, utility(memberships), paper.Settings(alpha=1e-5)
+    )
     np.testing.assert_allclose(effects, exact, atol=0.01)
     assert paper.PUBLISHED.scale == pytest.approx(6.5724, abs=1e-4)
 
@@ -151,9 +160,13 @@ def test_the_papers_order_puts_the_best_last():
 def test_the_default_eps_costs_at_most_a_third_of_the_lead(scale):
     gold = np.arange(2000) % 2
     logits = np.random.default_rng(0).normal(size=(1, 2000, 2)) + np.eye(2)[gold]
-    trial = Trial("race", np.zeros((1, 1), int), np.arange(2000)[None], logits, -scale * np.eye(2)[gold][None])
+    trial = Trial(
+        "race", np.zeros((1, 1), int), np.arange(2000)[None], logits, -scale * np.eye(2)[gold][None]
+    )
     eps = default_eps([trial], gold)
-    lost = 1 - (hits(trial.perturbed(eps).logits, gold).mean() - 0.5) / (hits(logits, gold).mean() - 0.5)
+    lost = 1 - (hits(trial.perturbed(eps).logits, gold).mean() - 0.5) / (
+        hits(logits, gold).mean() - 0.5
+    )
     assert eps == 0.1 if scale < 1 else 0.27 < lost < 0.34
 
 

@@ -29,9 +29,29 @@ def _server(log):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--host", "127.0.0.1"]
-    command += ["--port", str(port), "--dtype", "float32", "--block-size", "32", "--enforce-eager", "--api-key", KEY]
-    process = subprocess.Popen(command, env=os.environ | environment(), stdout=log.open("w"), stderr=subprocess.STDOUT)
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.openai.api_server",
+        "--model",
+        MODEL,
+        "--host",
+        "127.0.0.1",
+    ]
+    command += [
+        "--port",
+        str(port),
+        "--dtype",
+        "float32",
+        "--block-size",
+        "32",
+        "--enforce-eager",
+        "--api-key",
+        KEY,
+    ]
+    process = subprocess.Popen(
+        command, env=os.environ | environment(), stdout=log.open("w"), stderr=subprocess.STDOUT
+    )
 
     def answers():
         assert process.poll() is None, log.read_text()[-3000:]

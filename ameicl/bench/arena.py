@@ -14,7 +14,12 @@ from ameicl.run.evaluation import fit_queries, logits_under
 from ameicl.run.settings import Settings
 from ameicl.run.workbench import Workbench
 from ameicl.valuation.problem import Trial
-from ameicl.valuation.sampling import ascending_prompt, balanced_prompts, best_of_each_class, distinct_prompts
+from ameicl.valuation.sampling import (
+    ascending_prompt,
+    balanced_prompts,
+    best_of_each_class,
+    distinct_prompts,
+)
 
 Prompt = Sequence[Example]
 Classifier = Callable[[Prompt, Sequence[Example]], np.ndarray]  # -> logits [queries, classes]
@@ -40,7 +45,9 @@ class Selection:
 
 
 class Arena:
-    def __init__(self, bench: Workbench, test: Sequence[Example], settings: Settings, protocol: Protocol) -> None:
+    def __init__(
+        self, bench: Workbench, test: Sequence[Example], settings: Settings, protocol: Protocol
+    ) -> None:
         if not bench.task.labels:
             raise InputError("the benchmarks need a task with classes, not free-text answers")
         self.bench = bench
@@ -87,16 +94,22 @@ class Arena:
         classes = np.array([len(set(labels)) for labels in problem.labels[drawn].tolist()])
         return np.asarray(drawn[classes == classes.max()][:count])
 
-    def select(self, prompts: np.ndarray, single: np.ndarray | None = None, **details: Any) -> Selection:
+    def select(
+        self, prompts: np.ndarray, single: np.ndarray | None = None, **details: Any
+    ) -> Selection:
         show = self.bench.demonstrations
-        return Selection(list(map(show, prompts)), None if single is None else show(single), details=details)
+        return Selection(
+            list(map(show, prompts)), None if single is None else show(single), details=details
+        )
 
     def by_scores(self, scores: np.ndarray, **details: Any) -> Selection:
         """The stable set and the single prompt that these scores give, with ties broken at random."""
         ranks = np.lexsort((self.rng("ties").random(len(scores)), scores)).argsort()
         members = self.problem.by_class()
         subset = best_of_each_class(members, ranks, self.problem.stable_per_class)
-        return self.select(self.draw(subset), ascending_prompt(members, ranks, self.problem.shots), **details)
+        return self.select(
+            self.draw(subset), ascending_prompt(members, ranks, self.problem.shots), **details
+        )
 
     def logits(self, prompt: Prompt, queries: Sequence[Example]) -> np.ndarray:
         return logits_under(self.scoring, prompt, fit_queries(self.scoring, [prompt], queries)[0])
@@ -105,7 +118,9 @@ class Arena:
         shown = {example.content for example in prompt}
         counted = np.array([example.content not in shown for example in test])
         logits = (selection.classify or self.logits)(prompt, test)
-        return 100 * float((logits.argmax(axis=1) == classes_of(self.bench.task, test))[counted].mean())
+        return 100 * float(
+            (logits.argmax(axis=1) == classes_of(self.bench.task, test))[counted].mean()
+        )
 
     def blank(self, text: str) -> Example:
         """A query with this text in its first field, and nothing in the others."""

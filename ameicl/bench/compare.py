@@ -36,19 +36,29 @@ def cached_scores(folder: Path, engine: Engine) -> Iterator[Store]:
         yield store
 
 
-def open_arena(inputs: Inputs, engine: Engine, store: Store, settings: Settings, protocol: Protocol) -> Arena:
+def open_arena(
+    inputs: Inputs, engine: Engine, store: Store, settings: Settings, protocol: Protocol
+) -> Arena:
     bench = Workbench(inputs.splits, engine, store, settings.shots, settings.chat)
     return Arena(bench, inputs.test or [], settings, protocol)
 
 
-def judge(arena: Arena, selection: Selection, test: Sequence[Example], stable_rows: int | None) -> dict[str, Any]:
+def judge(
+    arena: Arena, selection: Selection, test: Sequence[Example], stable_rows: int | None
+) -> dict[str, Any]:
     """The stable-set protocol on up to `stable_rows` rows, and the single prompt on all."""
     some = [test[i] for i in sampled(arena.bench.task, list(test), stable_rows)]
     prompts = selection.prompts[: arena.protocol.prompts]
     scores = [arena.accuracy(selection, prompt, some) for prompt in prompts]
     summary = asdict(Summary.of(scores)) if scores else dict.fromkeys(("mean", "std", "worst"))
     single = None if selection.single is None else arena.accuracy(selection, selection.single, test)
-    return {**summary, "single": single, "prompts": len(scores), "stable_rows": len(some), "test_rows": len(test)}
+    return {
+        **summary,
+        "single": single,
+        "prompts": len(scores),
+        "stable_rows": len(some),
+        "test_rows": len(test),
+    }
 
 
 def select(arena: Arena, method: str) -> tuple[Selection, dict[str, Any]]:
@@ -64,18 +74,26 @@ def select(arena: Arena, method: str) -> tuple[Selection, dict[str, Any]]:
 
 def describe(arena: Arena) -> dict[str, Any]:
     problem, engine = arena.problem, arena.scoring.engine
-    settings = {name: value for name, value in arena.settings.as_json().items() if value is not None and name != "method"}
+    settings = {
+        name: value
+        for name, value in arena.settings.as_json().items()
+        if value is not None and name != "method"
+    }
     return {
         "model": engine.info.model,
         "revision": engine.info.revision,
         "engine": engine.name,
         "seed": arena.settings.seed,
-        "settings": settings | asdict(arena.protocol) | {"shots": problem.shots, "pool": problem.size, "dev": problem.dev},
+        "settings": settings
+        | asdict(arena.protocol)
+        | {"shots": problem.shots, "pool": problem.size, "dev": problem.dev},
         **environment(),
     }
 
 
-def compare(arena: Arena, task: str, methods: Sequence[str], stable_rows: int | None) -> Iterator[dict[str, Any]]:
+def compare(
+    arena: Arena, task: str, methods: Sequence[str], stable_rows: int | None
+) -> Iterator[dict[str, Any]]:
     """A record for each method. `mean`, `std` and `worst` are of the stable-set protocol."""
     for method in methods:
         log.info("%s, seed %d: %s", task, arena.settings.seed, method)
@@ -83,7 +101,14 @@ def compare(arena: Arena, task: str, methods: Sequence[str], stable_rows: int | 
         found = judge(arena, selection, arena.test, stable_rows)
         per_query = arena.scoring.reset_usage()
         found["test_tokens_per_call"] = per_query.tokens / max(per_query.calls, 1)
-        yield {"method": method, "task": task, **cost, **found, **selection.details, **describe(arena)}
+        yield {
+            "method": method,
+            "task": task,
+            **cost,
+            **found,
+            **selection.details,
+            **describe(arena),
+        }
 
 
 def averaged(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -92,8 +117,19 @@ def averaged(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     for method in dict.fromkeys(record["method"] for record in records):
         own = [record for record in records if record["method"] == method]
         row = dict(own[0])
-        for name in ("tokens", "calls", "seconds", "device_seconds", "mean", "std", "worst", "single"):
-            row[name] = None if own[0][name] is None else float(np.mean([record[name] for record in own]))
+        for name in (
+            "tokens",
+            "calls",
+            "seconds",
+            "device_seconds",
+            "mean",
+            "std",
+            "worst",
+            "single",
+        ):
+            row[name] = (
+                None if own[0][name] is None else float(np.mean([record[name] for record in own]))
+            )
         if len(own) > 1:
             singles = [record["single"] for record in own]
             row |= {"seed": [record["seed"] for record in own], "singles": singles}

@@ -46,7 +46,9 @@ def count(arena: Arena, method: str) -> dict[str, Any]:
     real, engine = arena.scoring, arena.scoring.engine
     counting = CountingEngine(engine.info, engine.encoder)
     counting.batch_tokens = engine.batch_tokens
-    arena.scoring = arena.bench.scoring = Scoring(counting, real.prompter, Store(None), None, real.answer_tokens)
+    arena.scoring = arena.bench.scoring = Scoring(
+        counting, real.prompter, Store(None), None, real.answer_tokens
+    )
     try:
         _, cost = compare.select(arena, method)
     finally:

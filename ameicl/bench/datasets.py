@@ -31,9 +31,13 @@ def find_split(folder: Path, split: str) -> Path | None:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     pattern = re.compile(rf"(.+_\d+_\d+_)?({_NAMES[split]})", re.I)
-    found = sorted(p for p in folder.iterdir() if pattern.fullmatch(p.stem) and p.suffix.lower() in SUFFIXES)
+    found = sorted(
+        p for p in folder.iterdir() if pattern.fullmatch(p.stem) and p.suffix.lower() in SUFFIXES
+    )
     if len(found) > 1:
-        raise InputError(f"{folder} has more than one {split} file: {found[0].name}, {found[1].name}")
+        raise InputError(
+            f"{folder} has more than one {split} file: {found[0].name}, {found[1].name}"
+        )
     return found[0] if found else None
 
 

@@ -28,7 +28,9 @@ from ameicl.kernels import REFERENCE, triton_kernels
 from ameicl.kernels.head import HeadWeights, Perturbation
 
 
-def _llama(kind: str, vocab: int, size: int, inner: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
+def _llama(
+    kind: str, vocab: int, size: int, inner: int, layers: int, heads: int, kv_heads: int
+) -> dict[str, Any]:
     return {
         "model_type": kind,
         "vocab_size": vocab,
@@ -59,11 +61,14 @@ def _tokenizer() -> Any:
 
 def _job(rng: np.random.Generator, vocab: int, prompts: int, queries: int) -> Job:
     """Like four-shot SST-2: prefixes of 80 tokens, queries of 17."""
+
     def ids(low: int, high: int) -> bytes:
         return pack(rng.integers(vocab, size=rng.integers(low, high)).tolist())
 
     asked = [ids(6, 29) for _ in range(queries)]
-    contexts = [prefix + query for prefix in (ids(50, 111) for _ in range(prompts)) for query in asked]
+    contexts = [
+        prefix + query for prefix in (ids(50, 111) for _ in range(prompts)) for query in asked
+    ]
     return Job(contexts, [Labels.of_tokens(_LABELS)] * len(contexts))
 
 
@@ -76,7 +81,9 @@ def _reset_peak() -> float:
     return torch.cuda.memory_allocated() / 1e9
 
 
-def _engines(shape: str, device: str, dtype: str, limit: float, folder: str) -> Iterator[dict[str, Any]]:
+def _engines(
+    shape: str, device: str, dtype: str, limit: float, folder: str
+) -> Iterator[dict[str, Any]]:
     # Small weights keep a deep random model from amplifying rounding errors.
     config = AutoConfig.for_model(**SHAPES[shape], initializer_range=0.01)
     with torch.device(device), loading(shape):
@@ -111,9 +118,15 @@ def _engines(shape: str, device: str, dtype: str, limit: float, folder: str) -> 
         if device != "cpu" and "Triton" not in engine.name:
             raise EngineError(f"the probe ruled out the Triton kernels for {shape}: {engine.name}")
         yield measure("ameicl", engine.run, prompts)
-        yield measure("ameicl with robustness", lambda job: engine.run(replace(job, gold=[0] * len(job))), prompts)
+        yield measure(
+            "ameicl with robustness",
+            lambda job: engine.run(replace(job, gold=[0] * len(job))),
+            prompts,
+        )
     if with_vllm:
-        with EngineSpec(folder, "vllm", dtype, options={"gpu_memory_utilization": 0.6}).load() as vllm:
+        with EngineSpec(
+            folder, "vllm", dtype, options={"gpu_memory_utilization": 0.6}
+        ).load() as vllm:
             yield measure("vllm", vllm.run, prompts)
 
 
@@ -123,12 +136,16 @@ def _heads(shape: str, device: str, dtype: torch.dtype) -> Iterator[dict[str, An
     weight = torch.randn(config.vocab_size, config.hidden_size, device=device, dtype=dtype) * 0.04
     hidden = torch.randn(rows, config.hidden_size, device=device, dtype=dtype)
     head, labels = HeadWeights(weight), torch.tensor(_LABELS, device=device)
-    perturb = Perturbation(labels, head.gram(labels), torch.zeros(rows, dtype=torch.long, device=device))
+    perturb = Perturbation(
+        labels, head.gram(labels), torch.zeros(rows, dtype=torch.long, device=device)
+    )
     kernels = REFERENCE if device == "cpu" else triton_kernels()
 
     def autograd() -> Tensor:
         leaf = hidden.clone().requires_grad_()
-        F.cross_entropy(F.linear(leaf, weight).float(), labels[perturb.gold], reduction="sum").backward()
+        F.cross_entropy(
+            F.linear(leaf, weight).float(), labels[perturb.gold], reduction="sum"
+        ).backward()
         assert leaf.grad is not None
         return leaf.grad.float() @ weight[labels].float().T
 
@@ -148,7 +165,13 @@ def _heads(shape: str, device: str, dtype: torch.dtype) -> Iterator[dict[str, An
             raise EngineError(f"the {peer} disagrees with autograd on the {shape} shape")
         before = _reset_peak()
         seconds = np.median([timed(run)[0] for _ in range(5 * _REPEATS)])
-        yield {"shape": shape, "peer": peer, "rows": rows, "head_ms": 1000 * seconds, "extra_gb": peak_memory_gb() - before}
+        yield {
+            "shape": shape,
+            "peer": peer,
+            "rows": rows,
+            "head_ms": 1000 * seconds,
+            "extra_gb": peak_memory_gb() - before,
+        }
 
 
 def gpu_bench(shapes: Sequence[str] | None, device: str) -> list[dict[str, Any]]:
@@ -162,5 +185,8 @@ def gpu_bench(shapes: Sequence[str] | None, device: str) -> list[dict[str, Any]]
     records = []
     for shape in shapes:
         with tempfile.TemporaryDirectory() as folder:
-            records += [*_engines(shape, device, dtype, limit, folder), *_heads(shape, device, hardware.DTYPES[dtype])]
+            records += [
+                *_engines(shape, device, dtype, limit, folder),
+                *_heads(shape, device, hardware.DTYPES[dtype]),
+            ]
     return records

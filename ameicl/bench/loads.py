@@ -31,7 +31,15 @@ class Loads:
     def __init__(self, data: Source, spec: EngineSpec, settings: Settings) -> None:
         table = read_table(data, "pool")
         columns = (settings.text_column, settings.label_column)
-        task = infer_task([table], table, False, settings.template, settings.instruction, *columns, settings.labels)
+        task = infer_task(
+            [table],
+            table,
+            False,
+            settings.template,
+            settings.instruction,
+            *columns,
+            settings.labels,
+        )
         self.spec = spec
         self.encoder = Encoder(spec.checkpoint.tokenizer)
         self._prompter = prompter = Prompter(task, self.encoder, chat=False)
@@ -39,13 +47,19 @@ class Loads:
         answer = max(map(prompter.count, prompter.labels)) + prompter.turn_tokens + 2
         # With many shots, a prompt's long and short examples even out.
         cap = context_window(spec.checkpoint.config) // min(self._shots + 1, 8) - answer
-        self._examples = [prompter.shortened(e, cap) for e in usable(task.examples(table), table.name)]
+        self._examples = [
+            prompter.shortened(e, cap) for e in usable(task.examples(table), table.name)
+        ]
         self._rng = np.random.default_rng(settings.seed)
 
     def draw(self, prompts: int, queries: int) -> Load:
         def some(count: int) -> list:
-            chosen = self._rng.choice(len(self._examples), count, replace=count > len(self._examples))
+            chosen = self._rng.choice(
+                len(self._examples), count, replace=count > len(self._examples)
+            )
             return [self._examples[index] for index in chosen]
 
         prefixes = [self._prompter.prefix(some(self._shots)) for _ in range(prompts)]
-        return Load(prefixes, list(map(self._prompter.query, some(queries))), list(self._prompter.labels))
+        return Load(
+            prefixes, list(map(self._prompter.query, some(queries))), list(self._prompter.labels)
+        )

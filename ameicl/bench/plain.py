@@ -20,7 +20,9 @@ def plain_loop(model: Any, job: Job) -> Readings:
         first = len(reads)
         reads += [[] for _ in labels.paths]
         for label, path, offset, token in labels.reads.T.tolist():
-            reads[first + path].append((call, label, offset - length(labels.paths[path]) - 1, token))
+            reads[first + path].append(
+                (call, label, offset - length(labels.paths[path]) - 1, token)
+            )
     scores = blank_logprobs(job)
     for start in range(0, len(sequences), BATCH):
         batch = sequences[start : start + BATCH]

@@ -18,13 +18,29 @@ def scaling(loads: Loads, repeats: int) -> list[dict[str, Any]]:
         with replace(loads.spec, workers=workers, options={"threads": 1}).opened() as engine:
             rates, tokens, busy = [], 0, 0.0
             for repeat in range(-1, repeats):  # the first warms up
-                load = loads.draw(workers * max(1, engine.batch_tokens // workers // 1024), 6 if repeat < 0 else 20)
+                load = loads.draw(
+                    workers * max(1, engine.batch_tokens // workers // 1024),
+                    6 if repeat < 0 else 20,
+                )
                 start = time.process_time()
-                seconds, scores = timed(lambda: engine.score(load.prefixes, load.queries, load.labels))  # noqa: B023
+                seconds, scores = timed(
+                    lambda: engine.score(load.prefixes, load.queries, load.labels)
+                )
                 if repeat >= 0:
                     rates.append(scores.computed_tokens / seconds)
-                    tokens, busy = tokens + scores.computed_tokens, busy + time.process_time() - start
+                    tokens, busy = (
+                        tokens + scores.computed_tokens,
+                        busy + time.process_time() - start,
+                    )
         rate = float(np.median(rates))
         speedup = rate / records[0]["tokens_per_s"] if records else 1.0
-        records.append({"model": loads.spec.model, "workers": workers, "tokens_per_s": rate, "speedup": speedup, "driver_tokens_per_s": tokens / busy})
+        records.append(
+            {
+                "model": loads.spec.model,
+                "workers": workers,
+                "tokens_per_s": rate,
+                "speedup": speedup,
+                "driver_tokens_per_s": tokens / busy,
+            }
+        )
     return records

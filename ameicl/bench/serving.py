@@ -18,7 +18,9 @@ _PREFIXES = 8
 _QUERIES_PER_REQUEST = 4
 
 
-def _send(server: Connection, card: dict[str, Any], bodies: list[dict[str, Any]], clients: int) -> tuple[np.ndarray, np.ndarray]:
+def _send(
+    server: Connection, card: dict[str, Any], bodies: list[dict[str, Any]], clients: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Each request's seconds, and the first label's probability for each query."""
 
     def one(body: dict[str, Any]) -> tuple[float, list[float]]:
@@ -31,7 +33,9 @@ def _send(server: Connection, card: dict[str, Any], bodies: list[dict[str, Any]]
     return np.array(seconds), np.ravel(scores)
 
 
-def serving(loads: Loads, urls: Sequence[str], clients: int, requests: int, repeats: int) -> list[dict[str, Any]]:
+def serving(
+    loads: Loads, urls: Sequence[str], clients: int, requests: int, repeats: int
+) -> list[dict[str, Any]]:
     """ameicl and vLLM both answer /generative_scoring, so both get the very same requests."""
     rates: dict[str, list[float]] = {}
     latencies: dict[str, list[float]] = {}
@@ -42,10 +46,19 @@ def serving(loads: Loads, urls: Sequence[str], clients: int, requests: int, repe
             labels = load.job(loads.encoder).labels[0]
             bodies, contexts = [], []
             for index in range(count):
-                prefix = engine.encoder.start(engine.encoder.encode(load.prefixes[index % _PREFIXES]))
+                prefix = engine.encoder.start(
+                    engine.encoder.encode(load.prefixes[index % _PREFIXES])
+                )
                 items = list(map(engine.encoder.encode, load.queries[index::count]))
                 contexts += [prefix + item for item in items]
-                bodies.append({"query": unpack(prefix), "items": list(map(unpack, items)), "label_token_ids": labels.fork_tokens, "apply_softmax": False})
+                bodies.append(
+                    {
+                        "query": unpack(prefix),
+                        "items": list(map(unpack, items)),
+                        "label_token_ids": labels.fork_tokens,
+                        "apply_softmax": False,
+                    }
+                )
             job = Job(contexts, [labels.of_tokens(labels.fork_tokens)] * len(contexts))
             seconds, expected = timed(lambda: engine.run(job))  # noqa: B023
             results = {"in process": (seconds, np.zeros(0))}
@@ -54,7 +67,9 @@ def serving(loads: Loads, urls: Sequence[str], clients: int, requests: int, repe
                     card = server.request("/v1/models").json()["data"][0]
                     seconds, (waits, scores) = timed(lambda: _send(server, card, bodies, clients))  # noqa: B023
                 if (error := np.abs(np.log(scores) - expected.logprobs[:, 0]).mean()) > 0.3:
-                    raise EngineError(f"{url} disagrees with the engine by {error:.2f} in log-probability")
+                    raise EngineError(
+                        f"{url} disagrees with the engine by {error:.2f} in log-probability"
+                    )
                 results[f"{card['owned_by']} server {urls.index(url) + 1}"] = (seconds, waits)
             for name, (seconds, waits) in results.items() if repeat >= 0 else ():
                 rates.setdefault(name, []).append(len(job) / seconds)
@@ -67,7 +82,10 @@ def serving(loads: Loads, urls: Sequence[str], clients: int, requests: int, repe
             "queries_per_s": np.median(rates[name]),
             "slowest": min(rates[name]),
             "fastest": max(rates[name]),
-            **{f"p{q}_ms": np.percentile(latencies[name], q) if latencies[name] else None for q in (50, 99)},
+            **{
+                f"p{q}_ms": np.percentile(latencies[name], q) if latencies[name] else None
+                for q in (50, 99)
+            },
         }
         for name in rates
     ]

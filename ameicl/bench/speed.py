@@ -28,8 +28,8 @@ from ameicl.engine.job import Job, Readings
 from ameicl.engine.packed import PackedPath
 from ameicl.engine.readout import Readout
 from ameicl.engine.trunk import Trunk
-from ameicl.kernels import REFERENCE
 from ameicl.errors import EngineError, InputError
+from ameicl.kernels import REFERENCE
 
 PEERS = ("ameicl", "ameicl-strings", "ameicl-unpacked", "plain", "vllm-eager", "vllm-compiled")
 # The plain loop shares nothing between calls, so a sample of them gives its rate.
@@ -59,7 +59,9 @@ def _start(name: str, spec: EngineSpec) -> None:
         options = {"enforce_eager": name == "vllm-eager", "hf_overrides": {}}
         if spec.device == "cuda":
             options["gpu_memory_utilization"] = 0.25  # the peers share the GPU
-    engine = replace(spec, engine="vllm" if name.startswith("vllm") else "hf", options=options).load()
+    engine = replace(
+        spec, engine="vllm" if name.startswith("vllm") else "hf", options=options
+    ).load()
 
     def run(load: Load, job: Job) -> Readings:
         if name != "ameicl-strings":
@@ -103,7 +105,9 @@ def speed(
 
         def turn(load: Load) -> dict[str, tuple[float, Readings, float]]:
             job = load.job(encoder)
-            sample = job.take(range(min(len(job), -(-_PLAIN_SEQUENCES // len(job.labels[0].paths)))))
+            sample = job.take(
+                range(min(len(job), -(-_PLAIN_SEQUENCES // len(job.labels[0].paths))))
+            )
             results = {
                 name: worker.submit(_measure, load, sample if name == "plain" else job).result()
                 for name, worker in workers.items()
@@ -136,7 +140,9 @@ def speed(
                         "peak_gb": max(memory),
                     }
                 )
-                records[-1]["our_lead"] = records[first]["queries_per_s"] / records[-1]["queries_per_s"]
+                records[-1]["our_lead"] = (
+                    records[first]["queries_per_s"] / records[-1]["queries_per_s"]
+                )
     return records
 
 

@@ -90,25 +90,76 @@ def _fractions(whole: int, *fractions: float) -> list[int]:
 
 
 _L1_RATIOS = {"ridge": 0.0, "lasso": 1.0, "elastic net": 0.5}
-_RATES = {"0.1-0.4": (0.1, 0.2, 0.3, 0.4), "0.2-0.8": (0.2, 0.4, 0.6, 0.8), "0.5-0.8": (0.5, 0.6, 0.7, 0.8)}
+_RATES = {
+    "0.1-0.4": (0.1, 0.2, 0.3, 0.4),
+    "0.2-0.8": (0.2, 0.4, 0.6, 0.8),
+    "0.5-0.8": (0.5, 0.6, 0.7, 0.8),
+}
 
 STUDIES = {
     "unlabelled": Study("labels hidden", _fixed(False, True), _setting("unlabelled")),
-    "imbalance": Study("first class's share", _fixed(0.1, 0.2, 0.3, 0.4, 0.5), _imbalanced, ("vanilla", "channel")),
+    "imbalance": Study(
+        "first class's share", _fixed(0.1, 0.2, 0.3, 0.4, 0.5), _imbalanced, ("vanilla", "channel")
+    ),
     "perturbed": Study("test eps", _fixed(0.0, 0.02, 0.1), _field("test_eps")),
-    "ood": Study("test set", _others("test folders"), lambda base, x: replace(base, test_folder=None if x == "same" else Path(x))),
-    "transfer": Study("model tested", _others("models"), lambda base, x: replace(base, test_model=None if x == "same" else x)),
-    "multiple-choice": Study("task", lambda base, _: [base.folder.resolve().name], lambda base, _: base, multiple_choice=True),
+    "ood": Study(
+        "test set",
+        _others("test folders"),
+        lambda base, x: replace(base, test_folder=None if x == "same" else Path(x)),
+    ),
+    "transfer": Study(
+        "model tested",
+        _others("models"),
+        lambda base, x: replace(base, test_model=None if x == "same" else x),
+    ),
+    "multiple-choice": Study(
+        "task",
+        lambda base, _: [base.folder.resolve().name],
+        lambda base, _: base,
+        multiple_choice=True,
+    ),
     "shots": Study("shots", _fixed(1, 4, 8, 12), _setting("shots")),
     "templates": Study("template", _fixed(*TEMPLATES), _setting("template")),
     "ordering": Study("order", _fixed("ascending", "descending", "random"), _field("order"), ()),
-    "length-perplexity": Study("example", _fixed("all"), lambda base, _: base, (), per_example=True),
-    "regressor": Study("regressor", _fixed(*_L1_RATIOS), lambda base, x: _variant(base, l1_ratio=_L1_RATIOS[x]), (), paper_only=True),
-    "alpha": Study("alpha", _fixed(0.0001, 0.001, 0.01, 0.1, "five-fold"), lambda base, x: _variant(base, alpha=None if x == "five-fold" else x), (), paper_only=True),
-    "subsets": Study("subsets", lambda base, _: _fractions(base.protocol.subsets, 0.25, 0.5, 1, 2), lambda base, x: _variant(base, subsets=x), paper_only=True),
-    "pool-size": Study("share of the pool", _fixed(0.125, 0.25, 0.5, 1.0), _field("pool_share"), ("vanilla", "condacc")),
-    "clean-robust": Study("ranked by", _fixed("generalization", "robustness", "value"), _field("ranking"), ()),
-    "rates": Study("inclusion rates", _fixed(*_RATES), lambda base, x: _variant(base, rates=_RATES[x]), (), paper_only=True),
+    "length-perplexity": Study(
+        "example", _fixed("all"), lambda base, _: base, (), per_example=True
+    ),
+    "regressor": Study(
+        "regressor",
+        _fixed(*_L1_RATIOS),
+        lambda base, x: _variant(base, l1_ratio=_L1_RATIOS[x]),
+        (),
+        paper_only=True,
+    ),
+    "alpha": Study(
+        "alpha",
+        _fixed(0.0001, 0.001, 0.01, 0.1, "five-fold"),
+        lambda base, x: _variant(base, alpha=None if x == "five-fold" else x),
+        (),
+        paper_only=True,
+    ),
+    "subsets": Study(
+        "subsets",
+        lambda base, _: _fractions(base.protocol.subsets, 0.25, 0.5, 1, 2),
+        lambda base, x: _variant(base, subsets=x),
+        paper_only=True,
+    ),
+    "pool-size": Study(
+        "share of the pool",
+        _fixed(0.125, 0.25, 0.5, 1.0),
+        _field("pool_share"),
+        ("vanilla", "condacc"),
+    ),
+    "clean-robust": Study(
+        "ranked by", _fixed("generalization", "robustness", "value"), _field("ranking"), ()
+    ),
+    "rates": Study(
+        "inclusion rates",
+        _fixed(*_RATES),
+        lambda base, x: _variant(base, rates=_RATES[x]),
+        (),
+        paper_only=True,
+    ),
     "eps": Study("eps", _fixed(0.02, 0.1, 0.2, 0.3), _setting("eps"), ()),
     "lambda": Study("lambda", _fixed(0.0, 0.5, 1.0, 1.5), _setting("robust_weight"), ()),
 }

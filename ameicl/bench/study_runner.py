@@ -38,20 +38,33 @@ def _inputs(condition: Condition) -> Inputs:
     inputs = load_task(condition.folder, settings, condition.sample)
     splits = inputs.splits
     if plain:
-        inputs = replace(inputs, splits=replace(splits, task=replace(splits.task, template=template)))
-    kept = np.array(sampled(splits.task, splits.candidates, round(condition.pool_share * len(splits.candidates))))
+        inputs = replace(
+            inputs, splits=replace(splits, task=replace(splits.task, template=template))
+        )
+    kept = np.array(
+        sampled(
+            splits.task, splits.candidates, round(condition.pool_share * len(splits.candidates))
+        )
+    )
     if (share := condition.first_class_share) is not None:
         kept = np.random.default_rng(0).permutation(kept)
         first = classes_of(splits.task, splits.candidates)[kept] == 0
         total = min(first.sum() / 0.5, (~first).sum() / 0.9)  # the same at every share
-        kept = np.sort(np.r_[kept[first][: max(1, round(share * total))], kept[~first][: round((1 - share) * total)]])
+        kept = np.sort(
+            np.r_[
+                kept[first][: max(1, round(share * total))],
+                kept[~first][: round((1 - share) * total)],
+            ]
+        )
     inputs = with_pool(inputs, kept.tolist())
     if condition.test_folder is None:
         return inputs
     if (path := find_split(condition.test_folder, "test")) is None:
         raise InputError(f"{condition.test_folder} has no test file")
     rows = usable(splits.task.examples(read_table(path, "test")), str(path))
-    return replace(inputs, test=[rows[i] for i in sampled(splits.task, rows, condition.sample.test)])
+    return replace(
+        inputs, test=[rows[i] for i in sampled(splits.task, rows, condition.sample.test)]
+    )
 
 
 def _valued(arena: Arena, condition: Condition, done: Experiment) -> Selection:
@@ -71,7 +84,9 @@ def _valued(arena: Arena, condition: Condition, done: Experiment) -> Selection:
 
 
 def _perturbed(arena: Arena, eps: float, prompt: Prompt, queries: Sequence[Example]) -> np.ndarray:
-    logits, direction = arena.scoring.score([(prompt, fit_queries(arena.scoring, [prompt], queries)[0])], robust=True)
+    logits, direction = arena.scoring.score(
+        [(prompt, fit_queries(arena.scoring, [prompt], queries)[0])], robust=True
+    )
     assert direction is not None
     return np.asarray(logits + eps * direction)[0]
 
@@ -91,14 +106,26 @@ def _held_out_error(arena: Arena, done: Experiment, variant: paper.Settings) -> 
 
 def _per_example(arena: Arena, done: Experiment) -> Iterator[dict[str, Any]]:
     prompter = arena.bench.prompter
-    texts = [prompter.encoder.start(prompter.encoder.encode(prompter.query(e))) for e in arena.bench.examples]
+    texts = [
+        prompter.encoder.start(prompter.encoder.encode(prompter.query(e)))
+        for e in arena.bench.examples
+    ]
     job = Job([ids[:WIDTH] for ids in texts], [Labels((ids[WIDTH:],)) for ids in texts])
     logprobs = arena.scoring.derive(job, len(job), lambda readings: readings.logprobs)[:, 0]
-    for example, ids, logprob, value in zip(arena.bench.examples, texts, logprobs, done.values.value, strict=True):
-        yield {"row": example.row, "value": value, "length": length(ids), "perplexity": np.exp(-logprob / (length(ids) - 1))}
+    for example, ids, logprob, value in zip(
+        arena.bench.examples, texts, logprobs, done.values.value, strict=True
+    ):
+        yield {
+            "row": example.row,
+            "value": value,
+            "length": length(ids),
+            "perplexity": np.exp(-logprob / (length(ids) - 1)),
+        }
 
 
-def run_study(study: Study, base: Condition, others: list[str], cache: Path, stable_rows: int | None) -> list[dict[str, Any]]:
+def run_study(
+    study: Study, base: Condition, others: list[str], cache: Path, stable_rows: int | None
+) -> list[dict[str, Any]]:
     method = base.settings.method
     if study.paper_only and method != "paper":
         raise InputError("this study varies a setting that only --method paper has")
@@ -110,12 +137,17 @@ def run_study(study: Study, base: Condition, others: list[str], cache: Path, sta
     with base.engine.opened() as engine, compare.cached_scores(cache, engine) as store:
         for (level, condition), inputs in zip(conditions, all_inputs, strict=True):
             log.info("%s: %r", study.axis, level)
-            arena = compare.open_arena(inputs, engine, store, condition.settings, condition.protocol)
+            arena = compare.open_arena(
+                inputs, engine, store, condition.settings, condition.protocol
+            )
             done = experiment(arena, method, condition.variant)
             if study.per_example:
                 about = compare.describe(arena)
                 return [record | {"model": about["model"]} for record in _per_example(arena, done)]
-            cost: dict[str, Any] = {"tokens": round(done.usage.tokens), "device_seconds": done.usage.seconds}
+            cost: dict[str, Any] = {
+                "tokens": round(done.usage.tokens),
+                "device_seconds": done.usage.seconds,
+            }
             if condition.variant:
                 cost["mse"] = _held_out_error(arena, done, condition.variant)
             chosen = {name: compare.select(arena, name) for name in study.baselines}
@@ -123,14 +155,28 @@ def run_study(study: Study, base: Condition, others: list[str], cache: Path, sta
             with ExitStack() as stack:
                 if condition.test_model:
                     engine.release()
-                    other = stack.enter_context(replace(base.engine, model=condition.test_model, revision=None).opened())
+                    other = stack.enter_context(
+                        replace(base.engine, model=condition.test_model, revision=None).opened()
+                    )
                     scores = stack.enter_context(compare.cached_scores(cache, other))
-                    arena = compare.open_arena(inputs, other, scores, condition.settings, condition.protocol)
+                    arena = compare.open_arena(
+                        inputs, other, scores, condition.settings, condition.protocol
+                    )
                 for name, (selection, spent) in chosen.items():
                     if condition.test_eps:
-                        selection = replace(selection, classify=partial(_perturbed, arena, condition.test_eps))
+                        selection = replace(
+                            selection, classify=partial(_perturbed, arena, condition.test_eps)
+                        )
                     found = compare.judge(arena, selection, arena.test, stable_rows)
-                    records.append({"level": level, "method": name, **spent, **found, **compare.describe(arena)})
+                    records.append(
+                        {
+                            "level": level,
+                            "method": name,
+                            **spent,
+                            **found,
+                            **compare.describe(arena),
+                        }
+                    )
     return records
 
 
@@ -138,7 +184,9 @@ def columns(records: Records) -> dict[str, str]:
     if "level" not in records[0]:
         return {"row": "d", "value": ".2f", "length": "d", "perplexity": ".1f"}
     figures = dict.fromkeys(("mean", "std", "worst", "single"), ".1f")
-    return {"level": "", "method": "", "tokens": ",", **figures} | ({"mse": ".2g"} if "mse" in records[-1] else {})
+    return {"level": "", "method": "", "tokens": ",", **figures} | (
+        {"mse": ".2g"} if "mse" in records[-1] else {}
+    )
 
 
 def panels(study: Study, records: Records) -> dict[str, Callable[[Any], None]]:
@@ -151,9 +199,23 @@ def panels(study: Study, records: Records) -> dict[str, Callable[[Any], None]]:
         for shift, method in enumerate(dict.fromkeys(record["method"] for record in records)):
             own = [record for record in records if record["method"] == method]
             at = np.arange(len(own)) + 0.08 * shift
-            bars = axes.errorbar(at, [r["mean"] for r in own], [r["std"] for r in own], fmt="o", capsize=3, label=f"{method}: mean and std")
+            bars = axes.errorbar(
+                at,
+                [r["mean"] for r in own],
+                [r["std"] for r in own],
+                fmt="o",
+                capsize=3,
+                label=f"{method}: mean and std",
+            )
             if own[0]["single"] is not None:
-                axes.plot(at, [r["single"] for r in own], "*", color=bars[0].get_color(), markersize=11, label=f"{method}: chosen prompt")
+                axes.plot(
+                    at,
+                    [r["single"] for r in own],
+                    "*",
+                    color=bars[0].get_color(),
+                    markersize=11,
+                    label=f"{method}: chosen prompt",
+                )
         names = [str(level).replace("\n", " / ")[-28:] for level in levels]
         slanted = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 60 else {}
         axes.set_xticks(range(len(levels)), names, parse_math=False, **slanted)
@@ -161,5 +223,7 @@ def panels(study: Study, records: Records) -> dict[str, Callable[[Any], None]]:
         axes.legend(frameon=False, fontsize=8)
 
     if study.per_example:
-        return {f"Value against {name}": partial(scatter, name) for name in ("length", "perplexity")}
+        return {
+            f"Value against {name}": partial(scatter, name) for name in ("length", "perplexity")
+        }
     return {str(records[0]["model"]): lines}

@@ -16,20 +16,41 @@ def shapes(text: str) -> list[tuple[int, int]]:
 def register(benches: Any) -> None:
     parser = command(benches, "speed", speed)
     _add_load(parser)
-    parser.add_argument("--shapes", type=shapes, default="10x100,100x4", metavar="PxQ,PxQ", help="prompts x queries")
-    parser.add_argument("--peers", type=names, metavar="A,B", help="default: ameicl, ameicl-strings, plain, and vLLM if installed")
+    parser.add_argument(
+        "--shapes", type=shapes, default="10x100,100x4", metavar="PxQ,PxQ", help="prompts x queries"
+    )
+    parser.add_argument(
+        "--peers",
+        type=names,
+        metavar="A,B",
+        help="default: ameicl, ameicl-strings, plain, and vLLM if installed",
+    )
 
     parser = command(benches, "serve", serve)
     _add_load(parser)
-    parser.add_argument("--url", action="append", required=True, help="a running ameicl or vLLM server; may be repeated")
+    parser.add_argument(
+        "--url",
+        action="append",
+        required=True,
+        help="a running ameicl or vLLM server; may be repeated",
+    )
     parser.add_argument("--clients", type=positive, default=32, metavar="N")
-    parser.add_argument("--requests", type=positive, default=256, metavar="N", help="in each repeat")
+    parser.add_argument(
+        "--requests", type=positive, default=256, metavar="N", help="in each repeat"
+    )
 
     _add_load(command(benches, "scaling", scaling))
 
     parser = command(benches, "gpu", gpu)
-    parser.add_argument("--shapes", type=names, metavar="A,B", help="default: gpt2-large, qwen3-0.6b, llama-3-8b")
-    parser.add_argument("--device", default="cuda", metavar="D", help="cpu, with the shape `tiny`, tries the command itself")
+    parser.add_argument(
+        "--shapes", type=names, metavar="A,B", help="default: gpt2-large, qwen3-0.6b, llama-3-8b"
+    )
+    parser.add_argument(
+        "--device",
+        default="cuda",
+        metavar="D",
+        help="cpu, with the shape `tiny`, tries the command itself",
+    )
     _add_out(parser)
 
 
@@ -39,7 +60,12 @@ def _add_out(parser: ArgumentParser) -> None:
 
 
 def _add_load(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", default=options.EXAMPLE / "train.csv", metavar="FILE", help="default: the embedded example")
+    parser.add_argument(
+        "--data",
+        default=options.EXAMPLE / "train.csv",
+        metavar="FILE",
+        help="default: the embedded example",
+    )
     parser.add_argument("--repeats", type=positive, default=3, metavar="N")
     _add_out(parser)
     options.add_task(parser)
@@ -68,7 +94,11 @@ def _finish(arguments: Namespace, records: list[dict[str, Any]], *tables: dict[s
     for columns in tables:
         print(output.table([r for r in records if r.keys() >= columns.keys()], columns), end="\n\n")
     if arguments.out:
-        data = {"data": "/".join(Path(arguments.data).parts[-2:]), "shots": arguments.shots} if "data" in arguments else {}
+        data = (
+            {"data": "/".join(Path(arguments.data).parts[-2:]), "shots": arguments.shots}
+            if "data" in arguments
+            else {}
+        )
         output.save(arguments.out, [record | data | environment() for record in records])
 
 
@@ -79,7 +109,14 @@ def speed(arguments: Namespace) -> None:
     loads, peers = _loads(arguments), arguments.peers or bench.default_peers()
     records = bench.speed(loads.spec, loads.draw, arguments.shapes, peers, arguments.repeats)
     rates = dict.fromkeys(("queries_per_s", "slowest", "fastest", "tokens_per_query"), ".1f")
-    columns = {"shape": "", "peer": "", **rates, "our_lead": ".2f", "share_of_limit": ".0%", "peak_gb": ".1f"}
+    columns = {
+        "shape": "",
+        "peer": "",
+        **rates,
+        "our_lead": ".2f",
+        "share_of_limit": ".0%",
+        "peak_gb": ".1f",
+    }
     _finish(arguments, [*records, bench.host_rate(loads)], columns, {"host_tokens_per_s": ",.0f"})
 
 
@@ -87,8 +124,21 @@ def serve(arguments: Namespace) -> None:
     """Throughput and latency of servers under many small requests, beside the engine in process."""
     from ameicl.bench.serving import serving
 
-    records = serving(_loads(arguments), arguments.url, arguments.clients, arguments.requests, arguments.repeats)
-    _finish(arguments, records, {"peer": "", "queries_per_s": ".1f", "slowest": ".1f", "fastest": ".1f", "p50_ms": ".0f", "p99_ms": ".0f"})
+    records = serving(
+        _loads(arguments), arguments.url, arguments.clients, arguments.requests, arguments.repeats
+    )
+    _finish(
+        arguments,
+        records,
+        {
+            "peer": "",
+            "queries_per_s": ".1f",
+            "slowest": ".1f",
+            "fastest": ".1f",
+            "p50_ms": ".0f",
+            "p99_ms": ".0f",
+        },
+    )
 
 
 def scaling(arguments: Namespace) -> None:
@@ -96,7 +146,11 @@ def scaling(arguments: Namespace) -> None:
     from ameicl.bench.scaling import scaling as bench
 
     records = bench(_loads(arguments), arguments.repeats)
-    _finish(arguments, records, {"workers": "d", "tokens_per_s": ",.0f", "speedup": ".2f", "driver_tokens_per_s": ",.0f"})
+    _finish(
+        arguments,
+        records,
+        {"workers": "d", "tokens_per_s": ",.0f", "speedup": ".2f", "driver_tokens_per_s": ",.0f"},
+    )
 
 
 def gpu(arguments: Namespace) -> None:
@@ -105,5 +159,16 @@ def gpu(arguments: Namespace) -> None:
 
     _check_out(arguments)
     common = {"shape": "", "peer": ""}
-    engines = {**common, "tokens_per_s": ",.0f", "queries_per_s": ",.1f", "share_of_limit": ".0%", "peak_gb": ".2f"}
-    _finish(arguments, gpu_bench(arguments.shapes, arguments.device), engines, {**common, "head_ms": ".2f", "extra_gb": ".3f"})
+    engines = {
+        **common,
+        "tokens_per_s": ",.0f",
+        "queries_per_s": ",.1f",
+        "share_of_limit": ".0%",
+        "peak_gb": ".2f",
+    }
+    _finish(
+        arguments,
+        gpu_bench(arguments.shapes, arguments.device),
+        engines,
+        {**common, "head_ms": ".2f", "extra_gb": ".3f"},
+    )

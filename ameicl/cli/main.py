@@ -13,7 +13,8 @@ def build_parser() -> ArgumentParser:
     from ameicl import __version__
 
     parser = ArgumentParser(
-        prog="ameicl", description="Value examples as few-shot demonstrations, and find the best prompt."
+        prog="ameicl",
+        description="Value examples as few-shot demonstrations, and find the best prompt.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

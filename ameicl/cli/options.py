@@ -17,7 +17,9 @@ EXAMPLE = Path(__file__).parent.parent / "example"
 
 def command(commands: Any, name: str, run: Callable[[Namespace], None]) -> ArgumentParser:
     """A subcommand that `run`'s docstring describes."""
-    parser: ArgumentParser = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+    parser: ArgumentParser = commands.add_parser(
+        name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+    )
     parser.set_defaults(run=run)
     return parser
 
@@ -40,27 +42,66 @@ def escaped(text: str) -> str:
 def add_engine(parser: ArgumentParser, model_help: str = "Hugging Face id or folder") -> None:
     group = parser.add_argument_group("model and engine")
     group.add_argument("--model", metavar="NAME", help=model_help)
-    group.add_argument("--engine", default="auto", metavar="E", help="auto, hf, vllm or a server's URL")
-    group.add_argument("--dtype", default="auto", metavar="T", help="auto, bfloat16, float16 or float32")
+    group.add_argument(
+        "--engine", default="auto", metavar="E", help="auto, hf, vllm or a server's URL"
+    )
+    group.add_argument(
+        "--dtype", default="auto", metavar="T", help="auto, bfloat16, float16 or float32"
+    )
     group.add_argument("--revision", metavar="REV", help="branch, tag or commit of the model")
-    group.add_argument("--trust-remote-code", action="store_true", help="run the model repository's own code")
+    group.add_argument(
+        "--trust-remote-code", action="store_true", help="run the model repository's own code"
+    )
     group.add_argument("--device", metavar="D", help="cpu, cuda or mps (default: the best present)")
-    group.add_argument("--gpus", type=positive, default=1, metavar="N", help="GPUs that one copy of the model needs")
-    group.add_argument("--workers", type=positive, metavar="N", help="copies of the model, as Ray actors")
+    group.add_argument(
+        "--gpus",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="GPUs that one copy of the model needs",
+    )
+    group.add_argument(
+        "--workers", type=positive, metavar="N", help="copies of the model, as Ray actors"
+    )
     group.add_argument("--ray-address", metavar="ADDRESS", help="an existing Ray cluster")
 
 
 def add_task(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("data and prompt")
-    group.add_argument("--template", type=escaped, metavar="T", help=r"such as 'Review: {text}\nSentiment:'; any column can be a field")
-    group.add_argument("--instruction", type=escaped, metavar="TEXT", help="stands once, before the examples")
+    group.add_argument(
+        "--template",
+        type=escaped,
+        metavar="T",
+        help=r"such as 'Review: {text}\nSentiment:'; any column can be a field",
+    )
+    group.add_argument(
+        "--instruction", type=escaped, metavar="TEXT", help="stands once, before the examples"
+    )
     group.add_argument("--text-column", metavar="NAME", help="default: found by its name")
     group.add_argument("--label-column", metavar="NAME", help="default: found by its name")
-    group.add_argument("--labels", metavar="MAP", help="words for the labels, such as 0=negative,1=positive")
-    group.add_argument("--chat", action=BooleanOptionalAction, help="use the chat template (default: if there is one)")
-    group.add_argument("--shots", type=positive, metavar="M", help="examples in a prompt (default: 4 for two labels, else one a label)")
-    group.add_argument("--unlabelled", action="store_true", help="the pool has no labels; dev and test do")
-    group.add_argument("--pairing", default="random", metavar="P", help="give unlabelled texts a random label, or all labels")
+    group.add_argument(
+        "--labels", metavar="MAP", help="words for the labels, such as 0=negative,1=positive"
+    )
+    group.add_argument(
+        "--chat",
+        action=BooleanOptionalAction,
+        help="use the chat template (default: if there is one)",
+    )
+    group.add_argument(
+        "--shots",
+        type=positive,
+        metavar="M",
+        help="examples in a prompt (default: 4 for two labels, else one a label)",
+    )
+    group.add_argument(
+        "--unlabelled", action="store_true", help="the pool has no labels; dev and test do"
+    )
+    group.add_argument(
+        "--pairing",
+        default="random",
+        metavar="P",
+        help="give unlabelled texts a random label, or all labels",
+    )
     group.add_argument("--seed", type=int, default=0, metavar="N")
 
 
@@ -87,7 +128,9 @@ def setting_options(arguments: Namespace) -> dict[str, Any]:
     if arguments.labels:
         pairs = [pair.rpartition("=") for pair in arguments.labels.split(",")]
         if not all(raw.strip() and word.strip() for raw, _, word in pairs):
-            raise InputError(f"--labels must look like 0=negative,1=positive, not {arguments.labels!r}")
+            raise InputError(
+                f"--labels must look like 0=negative,1=positive, not {arguments.labels!r}"
+            )
         options["labels"] = {raw.strip(): word for raw, _, word in pairs}
     return options
 

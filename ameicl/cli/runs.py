@@ -15,19 +15,52 @@ EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 def register(commands: Any) -> None:
     parser = command(commands, "value", value)
     parser.set_defaults(resumable=True)
-    parser.add_argument("pool", metavar="POOL", help="CSV, TSV, JSON, JSONL, Parquet, xlsx or a dataset id")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder (needed unless --dry-run)")
+    parser.add_argument(
+        "pool", metavar="POOL", help="CSV, TSV, JSON, JSONL, Parquet, xlsx or a dataset id"
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the run folder (needed unless --dry-run)"
+    )
     parser.add_argument("--dev", metavar="FILE", help="default: held out from the pool")
-    parser.add_argument("--test", metavar="FILE", help="scored at the end; plays no part in any choice")
-    parser.add_argument("--method", default="adaptive", metavar="NAME", help="adaptive (default) or paper")
-    parser.add_argument("--budget", type=options.positive, metavar="TOKENS", help="never exceeded (default: a tenth of the paper's)")
-    parser.add_argument("--metric", metavar="NAME", help="accuracy; for free text loglik, exact, bleu or rouge")
-    parser.add_argument("--eps", type=float, metavar="X", help="size of the robustness step (default: suits the model)")
-    parser.add_argument("--lambda", dest="robust_weight", type=float, default=1.0, metavar="X", help="weight of the robust value")
-    parser.add_argument("--dry-run", action="store_true", help="only say how many tokens and how long")
+    parser.add_argument(
+        "--test", metavar="FILE", help="scored at the end; plays no part in any choice"
+    )
+    parser.add_argument(
+        "--method", default="adaptive", metavar="NAME", help="adaptive (default) or paper"
+    )
+    parser.add_argument(
+        "--budget",
+        type=options.positive,
+        metavar="TOKENS",
+        help="never exceeded (default: a tenth of the paper's)",
+    )
+    parser.add_argument(
+        "--metric", metavar="NAME", help="accuracy; for free text loglik, exact, bleu or rouge"
+    )
+    parser.add_argument(
+        "--eps",
+        type=float,
+        metavar="X",
+        help="size of the robustness step (default: suits the model)",
+    )
+    parser.add_argument(
+        "--lambda",
+        dest="robust_weight",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="weight of the robust value",
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only say how many tokens and how long"
+    )
     earlier = parser.add_mutually_exclusive_group()
-    earlier.add_argument("--update", action="store_true", help="the pool has changed: build on DIR's scores")
-    earlier.add_argument("--restart", action="store_true", help="move DIR's run to DIR/earlier and start again")
+    earlier.add_argument(
+        "--update", action="store_true", help="the pool has changed: build on DIR's scores"
+    )
+    earlier.add_argument(
+        "--restart", action="store_true", help="move DIR's run to DIR/earlier and start again"
+    )
     options.add_task(parser)
     options.add_engine(parser)
 
@@ -38,18 +71,37 @@ def register(commands: Any) -> None:
 
     parser = _using_a_run(commands, "evaluate", evaluate)
     parser.add_argument("--test", required=True, metavar="FILE")
-    parser.add_argument("--prompts", type=options.positive, default=50, metavar="N", help="drawn from the stable set")
+    parser.add_argument(
+        "--prompts",
+        type=options.positive,
+        default=50,
+        metavar="N",
+        help="drawn from the stable set",
+    )
     options.add_engine(parser, "default: the run's own")
 
     parser = _using_a_run(commands, "predict", predict)
     parser.add_argument("file", metavar="FILE")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="CSV, TSV, JSON, JSONL, Parquet or xlsx")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="CSV, TSV, JSON, JSONL, Parquet or xlsx",
+    )
     parser.add_argument("--overwrite", action="store_true")
-    parser.add_argument("--no-offsets", dest="offsets", action="store_false", help="leave out the fitted label offsets")
+    parser.add_argument(
+        "--no-offsets",
+        dest="offsets",
+        action="store_false",
+        help="leave out the fitted label offsets",
+    )
     options.add_engine(parser, "default: the run's own")
 
     parser = _using_a_run(commands, "export", export)
-    parser.add_argument("--format", required=True, metavar="NAME", help="text, messages, langchain, dspy or lm-eval")
+    parser.add_argument(
+        "--format", required=True, metavar="NAME", help="text, messages, langchain, dspy or lm-eval"
+    )
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--overwrite", action="store_true")
 
@@ -90,7 +142,11 @@ def example(arguments: Namespace) -> None:
     arguments.model = arguments.model or EXAMPLE_MODEL
     files = (options.EXAMPLE / f"{name}.csv" for name in ("train", "dev", "test"))
     template = "Ticket: {text}\nTeam:"
-    print(pipeline.value(*files, engine=options.engine_spec(arguments), out=arguments.out, template=template))
+    print(
+        pipeline.value(
+            *files, engine=options.engine_spec(arguments), out=arguments.out, template=template
+        )
+    )
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -123,7 +179,9 @@ def predict(arguments: Namespace) -> None:
     found = use.predict(result, arguments.file, spec, arguments.offsets)
     writers.write_records(arguments.out, found.records)
     remarks = [f"Wrote {len(found.records):,} rows to {arguments.out}"]
-    remarks += [f"{n:,} {kind}" for kind, n in (("empty", found.empty), ("shortened", found.shortened)) if n]
+    remarks += [
+        f"{n:,} {kind}" for kind, n in (("empty", found.empty), ("shortened", found.shortened)) if n
+    ]
     remarks += ["with label offsets"] if found.used_offsets else []
     remarks += [] if found.accuracy is None else [f"accuracy {found.accuracy:.1f}%"]
     print("; ".join(remarks) + ".")

@@ -10,11 +10,22 @@ from ameicl.errors import require
 
 def register(commands: Any) -> None:
     parser = options.command(commands, "serve", serve)
-    parser.add_argument("--host", default="127.0.0.1", help="any other than loopback needs AMEICL_API_KEY")
-    parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="any other than loopback needs AMEICL_API_KEY"
+    )
+    parser.add_argument(
+        "--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one"
+    )
     for name, default in vars(Limits()).items():
         flag = f"--max-{name.replace('_', '-')}"
-        parser.add_argument(flag, dest=name, type=options.positive, default=default, metavar="N", help=f"default: {default:,}")
+        parser.add_argument(
+            flag,
+            dest=name,
+            type=options.positive,
+            default=default,
+            metavar="N",
+            help=f"default: {default:,}",
+        )
     options.add_engine(parser)
 
 

@@ -33,7 +33,9 @@ def _parse(text: str, separator: str, quoting: Any, strict: bool) -> Iterator[li
                 yield row
             start = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"the record on line {start} has a stray quotation mark ({error})") from None
+        raise InputError(
+            f"the record on line {start} has a stray quotation mark ({error})"
+        ) from None
 
 
 def _evenness(text: str, separator: str) -> float:
@@ -88,7 +90,9 @@ def worksheet(path: Path, name: str | None) -> Grid:
                 sheets[sheet.title] = [[typed(cell) for cell in row] for row in sheet.iter_rows()]
     tables = [title for title, rows in sheets.items() if sum(map(bool, map(_filled, rows))) > 1]
     if len(tables) != 1 and (tables or name):
-        raise InputError(f"name one of its sheets, as {path.name}#SHEET: {', '.join(book.sheetnames)}")
+        raise InputError(
+            f"name one of its sheets, as {path.name}#SHEET: {', '.join(book.sheetnames)}"
+        )
     return sheets[tables[0]] if tables else []
 
 

@@ -79,7 +79,9 @@ class Prompter:
                 return [before + instruction + after, *rest]
             first, *rest = render(roles)
         except TemplateError as error:
-            raise InputError(f"the chat template failed ({first_line(error)}); try --no-chat") from None
+            raise InputError(
+                f"the chat template failed ({first_line(error)}); try --no-chat"
+            ) from None
         return [first + (f"{instruction}\n\n" if instruction else ""), *rest]
 
     @property
@@ -118,10 +120,12 @@ class Prompter:
         template's wording, and so the answer cue, is never touched."""
         while (size := self.count(self.body(example))) > tokens:
             # Cutting into the options would remove some, so they go last.
-            name = max(example.fields, key=lambda k: len(example.fields[k]) / (1 + 9 * (k == "options")))
+            name = max(
+                example.fields, key=lambda k: len(example.fields[k]) / (1 + 9 * (k == "options"))
+            )
             text = example.fields[name]
             own = self.count(text)
-            if own <= _FEWEST_TEXT_TOKENS or name == "options" and self.task.multiple_choice:
+            if own <= _FEWEST_TEXT_TOKENS or (name == "options" and self.task.multiple_choice):
                 raise InputError(
                     f"row {example.row} needs more than the {tokens} tokens that the context window "
                     "leaves for each example; use fewer shots or a shorter template"
@@ -130,7 +134,9 @@ class Prompter:
             share = max((own - size + tokens - 2) / own, 0.5 if others else 0.0)
             keep = min(int(len(text) * share), len(text) - len(_GAP) - 1)
             start, end = text[: max(keep * 2 // 3, 1)], text[len(text) - max(keep // 3, 1) :]
-            cut = re.sub(r"(?<=\S)\s+\S{0,20}$", "", start) + _GAP + re.sub(r"^\S{0,20}\s+", "", end)
+            cut = (
+                re.sub(r"(?<=\S)\s+\S{0,20}$", "", start) + _GAP + re.sub(r"^\S{0,20}\s+", "", end)
+            )
             if len(cut) >= len(text):
                 raise InputError(f"row {example.row} cannot be shortened to {tokens} tokens")
             example = replace(example, fields=example.fields | {name: cut})

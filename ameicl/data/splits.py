@@ -88,7 +88,9 @@ def split(
         candidates, trusted = _paired(task, candidates, pairing, rng), []
     if missing := set(task.labels) - {example.label for example in candidates}:
         raise InputError(f"the pool has no usable example of the class {min(missing)!r}")
-    return Splits(task, rows, candidates, dev, trusted, not pairing, {k: n for k, n in counts.items() if n})
+    return Splits(
+        task, rows, candidates, dev, trusted, not pairing, {k: n for k, n in counts.items() if n}
+    )
 
 
 def _paired(
@@ -98,7 +100,9 @@ def _paired(
         raise InputError("an unlabelled pool needs a task with classes, not free-text answers")
     texts = list({example.content: example for example in reversed(examples)}.values())[::-1]
     if pairing == "all":
-        return [replace(e, label=label) for e in texts for label in task.labels[: e.options or None]]
+        return [
+            replace(e, label=label) for e in texts for label in task.labels[: e.options or None]
+        ]
     # The draw follows the text, so an example keeps its label when the pool changes.
     salt = int(rng.integers(1 << 30))
     draws = (np.random.default_rng([salt, int(replace(e, label=None).key, 16)]) for e in texts)

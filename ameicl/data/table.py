@@ -80,7 +80,9 @@ def read_table(source: Source, role: str) -> Table:
     except RecursionError:
         raise InputError(f"cannot read {name}: it is nested too deeply") from None
     except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        reason = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+        reason = (
+            error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+        )
         raise InputError(f"cannot read {name}: {reason}") from error
     if not records:
         raise InputError(f"{name} has no rows")
@@ -101,13 +103,17 @@ def _flatten(row: Any, number: int, depth: int = 0) -> dict[str, Any]:
 
 def _from_object(source: Any) -> list[Any]:
     if hasattr(source, "features"):  # a Hugging Face dataset
-        return _with_class_names(list(source), {k: getattr(f, "names", None) for k, f in source.features.items()})
+        return _with_class_names(
+            list(source), {k: getattr(f, "names", None) for k, f in source.features.items()}
+        )
     if hasattr(source, "to_dicts"):  # Polars
         return list(source.to_dicts())
     if hasattr(source, "iloc"):
         return list(source.to_dict("records"))
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
-        raise InputError(f"expected a path, a table or a list of dicts, not {type(source).__name__}")
+        raise InputError(
+            f"expected a path, a table or a list of dicts, not {type(source).__name__}"
+        )
     return list(source)
 
 
@@ -128,7 +134,9 @@ def _from_name(name: str, role: str) -> list[Any]:
     hub = _HUB_ID.fullmatch(name)
     if hub and not path.exists() and suffix not in SUFFIXES:
         split = hub[3] or {"pool": "train", "dev": "validation"}.get(role, "test")
-        return _from_object(require("datasets", "datasets").load_dataset(hub[1], hub[2], split=split))
+        return _from_object(
+            require("datasets", "datasets").load_dataset(hub[1], hub[2], split=split)
+        )
     if path.stat().st_size > MOST_BYTES:
         raise InputError(f"it is larger than the limit of {MOST_BYTES >> 30} GiB")
     if suffix == ".parquet":

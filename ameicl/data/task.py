@@ -152,7 +152,9 @@ def infer_task(
     for spelling, _ in sorted(Counter(answers).items(), key=lambda item: (-item[1], item[0])):
         spellings.setdefault(_label_key(spelling), spelling)
     if _label_key(column) in spellings and fold(column) not in map(fold, _LABEL_NAMES):
-        raise InputError(f"{labelled.name} seems to have no header row; add one, such as text,label")
+        raise InputError(
+            f"{labelled.name} seems to have no header row; add one, such as text,label"
+        )
     if free_text is None:
         free_text = len(spellings) > max(10, 0.6 * len(answers))
     if free_text:
@@ -184,7 +186,9 @@ def _only(table: Table, names: Sequence[str], what: str, other: str | None = Non
     """The column with one of the usual names. The first two names win over any others."""
     found = [c for c in dict.fromkeys(map(table.find, names)) if c and c != other]
     if len(found) > 1 and not table.find(*names[:2]):
-        raise InputError(f"{table.name} has both {found[0]!r} and {found[1]!r}; choose with --{what}-column")
+        raise InputError(
+            f"{table.name} has both {found[0]!r} and {found[1]!r}; choose with --{what}-column"
+        )
     return found[0] if found else None
 
 
@@ -205,7 +209,9 @@ def _text_column(table: Table, name: str | None, label_column: str | None) -> st
         return column
     label = _label_column(table, label_column)
     others = [column for column in table.columns if column != label]
-    if column := _only(table, _TEXT_NAMES, "text", label) or (others[0] if len(others) == 1 else None):
+    if column := _only(table, _TEXT_NAMES, "text", label) or (
+        others[0] if len(others) == 1 else None
+    ):
         return column
     raise InputError(
         f"cannot tell which column of {table.name} holds the text; name one of {table.listing} "
@@ -213,7 +219,9 @@ def _text_column(table: Table, name: str | None, label_column: str | None) -> st
     )
 
 
-def _own_template(table: Table, text_column: str | None, label_column: str | None) -> Template | None:
+def _own_template(
+    table: Table, text_column: str | None, label_column: str | None
+) -> Template | None:
     column = _text_column(table, text_column, label_column)
     is_dataicl = {"input", "output", "options", "task"} <= set(map(fold, table.columns))
     return own_template(table.texts(column), is_dataicl)
@@ -236,14 +244,18 @@ def _options(table: Table) -> list[dict[str, str]] | None:
         try:
             options = [named(r.get(column), r.get("choices.label")) for r in table.records]
         except ValueError as error:
-            raise InputError(f"the column {column!r} of {table.name} is malformed: {error}") from None
+            raise InputError(
+                f"the column {column!r} of {table.name} is malformed: {error}"
+            ) from None
         return options if any(options) else None
     lettered = {x: table.find(x, f"option {x}", f"choice {x}") for x in ascii_uppercase}
     if not (lettered["A"] and lettered["B"] and lettered["C"]):
         return None
     cells = {letter: table.texts(name) for letter, name in lettered.items() if name}
     rows = range(len(table.records))
-    return [{x: texts[row].strip() for x, texts in cells.items() if texts[row].strip()} for row in rows]
+    return [
+        {x: texts[row].strip() for x, texts in cells.items() if texts[row].strip()} for row in rows
+    ]
 
 
 def _letter(answer: str, options: dict[str, str], table: Table, row: int) -> str:
@@ -252,4 +264,6 @@ def _letter(answer: str, options: dict[str, str], table: Table, row: int) -> str
         keys = list(map(_label_key, names))
         if _label_key(answer) in keys:
             return ascii_uppercase[keys.index(_label_key(answer))]
-    raise InputError(f"{table.name}, row {row}: the answer {answer[:60]!r} is not one of its options")
+    raise InputError(
+        f"{table.name}, row {row}: the answer {answer[:60]!r} is not one of its options"
+    )

@@ -31,7 +31,9 @@ class Template:
             elif len(match[0]) == 2:
                 parts[-1] += match[0][0]
             else:
-                raise InputError(f"the template has a lone {match[0]!r}; double it to keep it as text")
+                raise InputError(
+                    f"the template has a lone {match[0]!r}; double it to keep it as text"
+                )
         parts[-1] += self.source[at:]
         if len(parts) == 1:
             raise InputError("the template has no field; put {text} where the text goes")

@@ -91,7 +91,9 @@ class Engine(ABC):
                 )
         for gold, labels in zip(job.gold or (), job.labels, strict=False):
             if not 0 <= gold < len(labels.tokens):
-                raise InputError(f"gold label {gold} is not an index of {len(labels.tokens)} labels")
+                raise InputError(
+                    f"gold label {gold} is not an index of {len(labels.tokens)} labels"
+                )
 
     def run(self, job: Job) -> Readings:
         """Score token ids."""

@@ -102,7 +102,9 @@ class Encoder:
             replaced, label_ids = self._labels(self._last_word(word + query), choices)
             if not replaced or not ids.endswith(replaced):
                 replaced, label_ids = self._label_set(prefix + query, choices)
-            contexts.append(self.start(ids[: len(ids) - len(replaced) + WIDTH] if replaced else b""))
+            contexts.append(
+                self.start(ids[: len(ids) - len(replaced) + WIDTH] if replaced else b"")
+            )
             label_sets.append(label_ids)
         return contexts, label_sets
 

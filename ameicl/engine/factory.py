@@ -116,6 +116,15 @@ def load_engine(
     GPUs; `workers` or `ray_address` runs several copies on Ray. `options` go to the engine.
     """
     spec = EngineSpec(
-        model, engine, dtype, revision, trust_remote_code, device, gpus, workers, ray_address, options
+        model,
+        engine,
+        dtype,
+        revision,
+        trust_remote_code,
+        device,
+        gpus,
+        workers,
+        ray_address,
+        options,
     )
     return spec.load()

@@ -50,7 +50,11 @@ class RayEngine(Engine):
         self._started_ray = not ray.is_initialized()
         if self._started_ray:
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            local = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+            local = {
+                "address": "local",
+                "include_dashboard": False,
+                "_node_ip_address": "127.0.0.1",
+            }
             where: dict[str, Any] = {"address": spec.ray_address} if spec.ray_address else local
             try:
                 ray.init(**where, log_to_driver=False, logging_level="error")

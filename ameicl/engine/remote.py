@@ -25,7 +25,9 @@ class RemoteEngine(Engine):
         self.info = ModelInfo(**about["info"])
         self.has_hidden_states = about["has_hidden_states"]
         self.batch_tokens = about["batch_tokens"]
-        self._request_tokens = min(about["limits"]["request_tokens"], about["limits"]["body_bytes"] // 8)
+        self._request_tokens = min(
+            about["limits"]["request_tokens"], about["limits"]["body_bytes"] // 8
+        )
         self._request_scores = about["limits"]["request_scores"]
         backend = Tokenizer.from_str(about["tokenizer"])
         self.encoder = Encoder(

@@ -56,7 +56,9 @@ class UnpackedPath:
             cache = None
             if group.shared:
                 prefix = unpack(trie.sequences[group.batches[0][0]])[: group.shared]
-                _, output = self.trunk(upload(np.array([prefix]), self.trunk.device), use_cache=True)
+                _, output = self.trunk(
+                    upload(np.array([prefix]), self.trunk.device), use_cache=True
+                )
                 cache = output[self._cache_name]
             states = {}
             for batch in group.batches:

@@ -17,7 +17,9 @@ _NO_CACHE = 1 << 30  # a block that no prompt fills
 class VLLMServerEngine(NextTokenEngine):
     batch_tokens = 1 << 16
 
-    def __init__(self, connection: Connection, card: dict[str, Any], checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, connection: Connection, card: dict[str, Any], checkpoint: Checkpoint
+    ) -> None:
         """`card` is the model's entry in /v1/models; `checkpoint` supplies the tokenizer."""
         self._connection = connection
         self._model = card["id"]

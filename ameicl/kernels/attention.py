@@ -97,7 +97,8 @@ def tree_attention(
         q = query[group.rows].view(tiles, rows, kv_heads, -1, dim).permute(2, 0, 1, 3, 4)
         q = torch.mul(q, scale, out=q.new_empty(q.shape)).view(kv_heads * tiles, -1, dim)
         k, v = (
-            x.flatten(0, 1).index_select(0, group.keys).view(len(q), width, -1) for x in (key, value)
+            x.flatten(0, 1).index_select(0, group.keys).view(len(q), width, -1)
+            for x in (key, value)
         )
         scores = torch.bmm(q, k.mT).view(kv_heads, tiles, rows, -1, width)
         if softcap is not None:

@@ -58,7 +58,9 @@ class HeadWeights:
     def blocks(self) -> list[Linear]:
         """The head in float32, cut along the vocabulary."""
         weights = self.weight.split(_VOCAB_BLOCK)
-        biases = [None] * len(weights) if self.bias is None else self.bias.float().split(_VOCAB_BLOCK)
+        biases = (
+            [None] * len(weights) if self.bias is None else self.bias.float().split(_VOCAB_BLOCK)
+        )
         return [Linear(w.float(), b) for w, b in zip(weights, biases, strict=True)]
 
 
@@ -93,7 +95,9 @@ def combine(
     return HeadOutput(total, logits, head.slope(logits) * (expected - gold_slope * gold_row))
 
 
-def fused_head(hidden: Tensor, head: HeadWeights, perturb: Perturbation | None = None) -> HeadOutput:
+def fused_head(
+    hidden: Tensor, head: HeadWeights, perturb: Perturbation | None = None
+) -> HeadOutput:
     """Apply the head to hidden [rows, hidden], in float32."""
     hidden = hidden.float()
     parts, means = [], []

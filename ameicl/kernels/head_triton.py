@@ -82,7 +82,8 @@ def head_kernel(  # type: ignore[no-untyped-def]
             u = tl.load(gram_ptr + token[:, None] * labels + label[None, :], u_mask, 0.0)
             total = tl.dot(weights * slope, u, total * decay[:, None], input_precision="tf32")
     at = part * rows + row
-    tl.store(lse_ptr + at, peak + tl.log(mass), (row < rows) & (tl.program_id(2) == 0))
+    if tl.program_id(2) == 0:
+        tl.store(lse_ptr + at, peak + tl.log(mass), row < rows)
     if LABELS > 0:
         inside = (row[:, None] < rows) & (label[None, :] < labels)
         tl.store(means_ptr + at[:, None] * labels + label[None, :], total / mass[:, None], inside)
@@ -103,7 +104,9 @@ def launch_config(rows: int, labels: int, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def fused_head(hidden: Tensor, head: HeadWeights, perturb: Perturbation | None = None) -> HeadOutput:
+def fused_head(
+    hidden: Tensor, head: HeadWeights, perturb: Perturbation | None = None
+) -> HeadOutput:
     """Apply the head to hidden [rows, hidden], in float32."""
     rows, vocab = len(hidden), len(head.weight)
     labels = 0 if perturb is None else len(perturb.labels)

@@ -50,7 +50,12 @@ def assemble(
         "counts": {"rows": len(bench.splits.rows), **counts},
         "notes": notes + experiment.notes,
         "settings": settings.as_json()
-        | {"shots": bench.shots, "budget": experiment.budget, "eps": values.eps, "chat": bench.prompter.chat},
+        | {
+            "shots": bench.shots,
+            "budget": experiment.budget,
+            "eps": values.eps,
+            "chat": bench.prompter.chat,
+        },
         "model": {"name": info.model, "revision": info.revision, "dtype": info.dtype},
         "engine": bench.scoring.engine.name,
         "version": __version__,
@@ -58,19 +63,34 @@ def assemble(
         "system_role": bench.prompter.chat and bench.prompter.has_system_role,
         "answer_tokens": bench.scoring.answer_tokens,
         "query_ending": unmark(bench.prompter.closing),
-        "examples": {"prompt": list(map(asdict, prompt)), "stable_set": list(map(asdict, stable_set))},
+        "examples": {
+            "prompt": list(map(asdict, prompt)),
+            "stable_set": list(map(asdict, stable_set)),
+        },
     }
     if test is not None:
         rng = np.random.default_rng([settings.seed, 3])
         random = balanced_prompts(rng, problem.by_class(), problem.shots, _RANDOM_TEST_PROMPTS)
-        with showing(bench.scoring, "Scoring the test set", 2 * len(test) * problem.query_tokens.mean(), progress):
+        with showing(
+            bench.scoring,
+            "Scoring the test set",
+            2 * len(test) * problem.query_tokens.mean(),
+            progress,
+        ):
             about["test"] = evaluation.test_report(
-                bench.scoring, prompt, list(map(bench.demonstrations, random)), test, bench.splits.rows, offsets
+                bench.scoring,
+                prompt,
+                list(map(bench.demonstrations, random)),
+                test,
+                bench.splits.rows,
+                offsets,
             )
     return Result(about, _value_rows(bench, experiment), unmark(bench.prompter.prefix(prompt)))
 
 
-def _dev_report(bench: Workbench, experiment: Experiment) -> tuple[dict[str, Any], np.ndarray | None]:
+def _dev_report(
+    bench: Workbench, experiment: Experiment
+) -> tuple[dict[str, Any], np.ndarray | None]:
     """The chosen and random prompts on the dev queries, and the chosen one's label offsets."""
     problem, prompt, trials = bench.problem, experiment.values.prompt, experiment.search.trials
     random = [trial for trial in trials if trial.stage in ("pilot", "subsets")]
@@ -99,7 +119,10 @@ def _dev_report(bench: Workbench, experiment: Experiment) -> tuple[dict[str, Any
 def _value_rows(bench: Workbench, experiment: Experiment) -> list[dict[str, Any]]:
     """One for each record of the pool. Repeats of an example share its values."""
     values, candidates = experiment.values, bench.splits.candidates
-    columns = {name: getattr(values, name).round(4).tolist() for name in ("value", "generalization", "robustness", "stderr")}
+    columns = {
+        name: getattr(values, name).round(4).tolist()
+        for name in ("value", "generalization", "robustness", "stderr")
+    }
     columns["shown"] = times_shown(bench.problem, experiment.search.trials).tolist()
     guessed = not bench.splits.labelled
     best: dict[Any, int] = {}  # an unlabelled text may be a candidate under several labels
@@ -109,6 +132,16 @@ def _value_rows(bench: Workbench, experiment: Experiment) -> list[dict[str, Any]
     for example in bench.splits.rows:
         found = best.get((example.content, None if guessed else example.label))
         label = example.label if found is None else candidates[found].label
-        numbers = {name: np.nan if found is None else column[found] for name, column in columns.items()}
-        rows.append({"row": example.row, "text": example.text, "label": label or "", **numbers, "shown": 0 if found is None else numbers["shown"]})
+        numbers = {
+            name: np.nan if found is None else column[found] for name, column in columns.items()
+        }
+        rows.append(
+            {
+                "row": example.row,
+                "text": example.text,
+                "label": label or "",
+                **numbers,
+                "shown": 0 if found is None else numbers["shown"],
+            }
+        )
     return rows

@@ -26,15 +26,23 @@ def fit_queries(
     room = scoring.engine.info.context - longest - length(prompter.encoder.bos)
     room -= prompter.turn_tokens + scoring.answer_tokens + 2
     # A byte is at most one token, so most texts need no counting.
-    fitted = [e if len(prompter.body(e).encode()) < room else prompter.shortened(e, room) for e in examples]
+    fitted = [
+        e if len(prompter.body(e).encode()) < room else prompter.shortened(e, room)
+        for e in examples
+    ]
     return fitted, sum(a is not b for a, b in zip(fitted, examples, strict=True))
 
 
 def in_parts(prompt: Sequence[Example], queries: Sequence[Example]) -> list[Row]:
-    return [(prompt, queries[at : at + _QUERIES_PER_ROW]) for at in range(0, len(queries), _QUERIES_PER_ROW)]
+    return [
+        (prompt, queries[at : at + _QUERIES_PER_ROW])
+        for at in range(0, len(queries), _QUERIES_PER_ROW)
+    ]
 
 
-def logits_under(scoring: Scoring, prompt: Sequence[Example], queries: Sequence[Example]) -> np.ndarray:
+def logits_under(
+    scoring: Scoring, prompt: Sequence[Example], queries: Sequence[Example]
+) -> np.ndarray:
     """[queries, classes]. Equal arguments make equal batches, and so equal numbers in any dtype."""
     *whole, last = in_parts(prompt, queries)
     parts = [scoring.score(rows)[0] for rows in (whole, [last]) if rows]
@@ -60,11 +68,15 @@ class Summary:
         return cls(float(np.mean(utilities)), float(np.std(utilities)), float(np.min(utilities)))
 
 
-def utility(scoring: Scoring, logits: np.ndarray, queries: Sequence[Example], counted: np.ndarray) -> float:
+def utility(
+    scoring: Scoring, logits: np.ndarray, queries: Sequence[Example], counted: np.ndarray
+) -> float:
     if not counted.any():
         raise InputError("no test row has a label and a text that the prompt does not show")
     task = scoring.prompter.task
-    return (100 if task.labels else 1) * float(hits(logits, classes_of(task, queries))[counted].mean())
+    return (100 if task.labels else 1) * float(
+        hits(logits, classes_of(task, queries))[counted].mean()
+    )
 
 
 def utilities(
@@ -72,7 +84,10 @@ def utilities(
 ) -> list[float]:
     """Each prompt's utility on the same examples."""
     queries, _ = fit_queries(scoring, prompts, examples)
-    return [utility(scoring, logits_under(scoring, p, queries), queries, countable(p, queries)) for p in prompts]
+    return [
+        utility(scoring, logits_under(scoring, p, queries), queries, countable(p, queries))
+        for p in prompts
+    ]
 
 
 def test_report(
@@ -101,7 +116,9 @@ def test_report(
     calls = min(_CALLS_PER_RANDOM_PROMPT, -(-len(queries) // len(random_prompts)))
     order = np.random.default_rng(0).permutation(len(queries))  # files are often sorted by class
     groups = order[: len(order) // calls * calls].reshape(-1, calls)
-    rows = [(p, [queries[i] for i in group]) for p, group in zip(random_prompts, groups, strict=False)]
+    rows = [
+        (p, [queries[i] for i in group]) for p, group in zip(random_prompts, groups, strict=False)
+    ]
     asked = [query for _, group in rows for query in group]
     counted = np.concatenate([countable(*row) for row in rows])
     if counted.any():

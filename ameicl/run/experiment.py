@@ -60,14 +60,20 @@ def planned_tokens(
 
 
 def run_experiment(
-    bench: Workbench, settings: Settings, prior: Sequence[Trial] = (), progress: bool = False, variant: paper.Settings = paper.PUBLISHED
+    bench: Workbench,
+    settings: Settings,
+    prior: Sequence[Trial] = (),
+    progress: bool = False,
+    variant: paper.Settings = paper.PUBLISHED,
 ) -> Experiment:
     engine, notes = bench.scoring.engine, []
     replayer = None
     if bench.task.labels and not bench.robust:
         replayer = engine.spec and engine.spec.for_robustness(engine.info.model)
         if replayer is None:
-            notes.append("Values rest on clean scores only: robustness needs the model's weights here.")
+            notes.append(
+                "Values rest on clean scores only: robustness needs the model's weights here."
+            )
     planned = planned_tokens(bench, settings, prior, variant)
     limit = settings.budget if settings.method == "paper" else planned
     share = 1 - _REPLAY_SHARE[settings.method] if replayer and settings.budget else 1
@@ -85,7 +91,9 @@ def run_experiment(
     if replayer:
         left = np.inf if settings.budget is None else settings.budget - bench.scoring.usage.tokens
         search = replace(search, trials=_replay(bench, search.trials, replayer, left, progress))
-    valuate = partial(paper.values, settings=variant) if settings.method == "paper" else adaptive.values
+    valuate = (
+        partial(paper.values, settings=variant) if settings.method == "paper" else adaptive.values
+    )
     values = valuate(problem, search, settings.eps, settings.robust_weight)
     if replayer and values.eps is None:
         notes.append("Values rest on clean scores only: the budget left no room for robustness.")
@@ -99,7 +107,11 @@ def _replay(
     device: to all of the paper's prompts, or to the pilot and the race's last rounds."""
     stages = np.array([trial.stage for trial in trials])
     last_rounds = np.flatnonzero(stages == "race")[::-1][:_REPLAYED_ROUNDS]
-    due = [i for i in (*np.flatnonzero(np.isin(stages, ("pilot", "subsets"))), *last_rounds) if trials[i].direction is None]
+    due = [
+        i
+        for i in (*np.flatnonzero(np.isin(stages, ("pilot", "subsets"))), *last_rounds)
+        if trials[i].direction is None
+    ]
     rows = (bench.rows(trials[i].prompts, trials[i].queries) for i in due)
     expected = sum(bench.scoring.cost(each, Job.necessary_tokens) for each in rows)
     replayed = list(trials)
@@ -114,7 +126,9 @@ def _replay(
         for index in due:
             trial = trials[index]
             if tokens < np.inf:
-                tokens -= bench.scoring.cost(bench.rows(trial.prompts, trial.queries), engine().cost)
+                tokens -= bench.scoring.cost(
+                    bench.rows(trial.prompts, trial.queries), engine().cost
+                )
             if tokens < 0:
                 break
             replayed[index] = bench.replayed(trial, engine)

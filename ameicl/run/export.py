@@ -78,12 +78,19 @@ def langchain(result: Result) -> str:
     records = (_record(result, example) for example in result.demonstrations)
     literal_parts = _template(result).parts
     names = _identifiers(result)
-    twice = "".join(f"{{{names[p]}}}" if i % 2 else escape(escape(p)) for i, p in enumerate(literal_parts))
+    twice = "".join(
+        f"{{{names[p]}}}" if i % 2 else escape(escape(p)) for i, p in enumerate(literal_parts)
+    )
     return _json(
         {
             "prefix": escape(_opening(result)).removesuffix("\n"),
-            "examples": [{name: escape(value) for name, value in record.items()} for record in records],
-            "example_prompt": {"template": f"{twice}{_space(result)}{{answer}}", "input_variables": [*names.values(), "answer"]},
+            "examples": [
+                {name: escape(value) for name, value in record.items()} for record in records
+            ],
+            "example_prompt": {
+                "template": f"{twice}{_space(result)}{{answer}}",
+                "input_variables": [*names.values(), "answer"],
+            },
             "example_separator": "\n",
             "suffix": _query(result),
             "input_variables": list(names.values()),
@@ -95,8 +102,13 @@ def dspy(result: Result) -> str:
     """The saved state of a `dspy.Predict` whose signature is the template's fields -> answer."""
     names = [*_identifiers(result).values(), "answer"]
     labels = ", ".join(result.task.labels)
-    instructions = result.task.instruction or (f"Answer with one of: {labels}." if labels else "Answer as in the examples.")
-    fields = [{"prefix": f"{name.replace('_', ' ').title()}:", "description": f"${{{name}}}"} for name in names]
+    instructions = result.task.instruction or (
+        f"Answer with one of: {labels}." if labels else "Answer as in the examples."
+    )
+    fields = [
+        {"prefix": f"{name.replace('_', ' ').title()}:", "description": f"${{{name}}}"}
+        for name in names
+    ]
     return _json(
         {
             "traces": [],
@@ -125,7 +137,9 @@ def lm_eval(result: Result) -> str:
         "dataset_kwargs": {"data_files": {"test": "test.jsonl"}},
         "test_split": "test",
         "description": literal(_opening(result)),
-        "doc_to_text": "".join(f"{{{{ {names[p]} }}}}" if i % 2 else literal(p) for i, p in enumerate(parts)),
+        "doc_to_text": "".join(
+            f"{{{{ {names[p]} }}}}" if i % 2 else literal(p) for i, p in enumerate(parts)
+        ),
         "doc_to_target": "answer",
         "target_delimiter": _space(result),
         "fewshot_delimiter": "\n",
@@ -139,7 +153,12 @@ def lm_eval(result: Result) -> str:
         del task["generation_kwargs"]
         # An index, because lm-eval would read a label such as "1" as one.
         index = f"{{{{ {json.dumps(labels, ensure_ascii=False)}.index(answer | string) }}}}"
-        task |= {"output_type": "multiple_choice", "doc_to_choice": labels, "doc_to_target": index, "metric_list": [{"metric": "acc"}]}
+        task |= {
+            "output_type": "multiple_choice",
+            "doc_to_choice": labels,
+            "doc_to_target": index,
+            "metric_list": [{"metric": "acc"}],
+        }
     return str(yaml.safe_dump(task, sort_keys=False, allow_unicode=True))
 
 

@@ -58,7 +58,9 @@ def opened(folder: Path | None, restart: bool = False) -> Iterator[Store]:
         if restart:
             _set_aside(folder, (*RESULTS, *_DERIVED, STORE, f"{STORE}-journal"))
         if not (folder / STORE).exists() and any((folder / name).exists() for name in RESULTS):
-            raise InputError(f"{folder} holds other results; choose another --out, or pass --restart")
+            raise InputError(
+                f"{folder} holds other results; choose another --out, or pass --restart"
+            )
         store = Store(folder / STORE)
         try:
             yield store
@@ -72,7 +74,11 @@ def claim(store: Store, name: str, identity: Mapping[str, Any], advice: str = ""
     if earlier and not store.is_empty():
         for key in identity:
             if earlier.get(key) != identity[key]:
-                shown = "" if key in ("pool", "dev set") else f" ({earlier.get(key)!r}, not {identity[key]!r})"
+                shown = (
+                    ""
+                    if key in ("pool", "dev set")
+                    else f" ({earlier.get(key)!r}, not {identity[key]!r})"
+                )
                 raise InputError(
                     f"the folder holds a run with another {key}{shown}; {advice}choose another --out, "
                     "or pass --restart"

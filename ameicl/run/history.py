@@ -26,7 +26,11 @@ def _unpack(packed: Any) -> Any:
     if packed is None:
         return None
     dtype, shape, data = packed
-    return np.frombuffer(base64.b64decode(data), dtype).reshape(shape).astype(float if "f" in dtype else int)
+    return (
+        np.frombuffer(base64.b64decode(data), dtype)
+        .reshape(shape)
+        .astype(float if "f" in dtype else int)
+    )
 
 
 def record(bench: Workbench, trials: Sequence[Trial]) -> dict[str, Any]:
@@ -60,7 +64,9 @@ class Prior:
         if not earlier:
             return cls()
         index = {example.key: i for i, example in enumerate(candidates)}
-        gone = {k: c for k, c in zip(earlier["keys"], earlier["classes"], strict=True) if k not in index}
+        gone = {
+            k: c for k, c in zip(earlier["keys"], earlier["classes"], strict=True) if k not in index
+        }
         index |= {key: len(candidates) + i for i, key in enumerate(gone)}
         renumber = np.array([index[key] for key in earlier["keys"]])
         trials = [

@@ -76,7 +76,9 @@ def value(
         with engine.opened() as loaded:
             prior = history.Prior.of(earlier, inputs.splits.candidates)
             bench = _workbench(inputs, loaded, store, settings, prior)
-            model_identity = {key: getattr(loaded.info, key) for key in ("model", "revision", "dtype")}
+            model_identity = {
+                key: getattr(loaded.info, key) for key in ("model", "revision", "dtype")
+            }
             folder.claim(store, "model", model_identity)
             notes = _label_mass_notes(bench)
             try:
@@ -87,7 +89,9 @@ def value(
             if settings.method == "adaptive" and path:
                 store.save(finished=history.record(bench, experiment.search.trials))
             result = assemble(bench, settings, experiment, inputs.test, notes, progress)
-        result.about["seconds"] = round(max(time.perf_counter() - start, experiment.usage.seconds), 1)
+        result.about["seconds"] = round(
+            max(time.perf_counter() - start, experiment.usage.seconds), 1
+        )
         return result.saved(path) if path else result
 
 
@@ -109,10 +113,16 @@ def _earlier_experiment(
     return dict(store.load("finished"))
 
 
-def _claim_data(store: Store, inputs: Inputs, settings: Settings, earlier: dict[str, Any] | None) -> None:
+def _claim_data(
+    store: Store, inputs: Inputs, settings: Settings, earlier: dict[str, Any] | None
+) -> None:
     task = inputs.splits.task
     identity = {k: v for k, v in settings.as_json().items() if k not in (*_REFITTED, "budget")}
-    identity |= {"template": task.template, "labels": list(task.labels), "dev set": fingerprint(inputs.splits.dev)}
+    identity |= {
+        "template": task.template,
+        "labels": list(task.labels),
+        "dev set": fingerprint(inputs.splits.dev),
+    }
     folder.claim(store, "settings", identity)
     if store.load("pool") != _pool_identity(inputs):  # an update starts, with a budget of its own
         store.save(pool=_pool_identity(inputs), earlier=earlier, budget=None)

@@ -18,7 +18,12 @@ def showing(scoring: Scoring, what: str, tokens: float, enabled: bool = True) ->
     """A bar in a terminal or notebook; in a log, a line now and then."""
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
-    columns = (TextColumn(what), BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
+    columns = (
+        TextColumn(what),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.description}"),
+    )
     bar = Progress(*columns, console=console, transient=True, disable=not (enabled and live))
     task = bar.add_task("", total=tokens)
     start = printed = time.monotonic()

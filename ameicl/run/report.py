@@ -27,17 +27,22 @@ def _svg(draw: Callable[[Any], None], width: float = 4.6, height: float = 3.0) -
         axes.spines[["top", "right"]].set_visible(False)
         draw(axes)
         text = io.StringIO()
-        canvas.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
+        canvas.savefig(
+            text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
+        )
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
 def _valued(result: Result) -> list[dict[str, Any]]:
-    return sorted((row for row in result.rows if row["value"] == row["value"]), key=lambda row: -row["value"])
+    return sorted(
+        (row for row in result.rows if row["value"] == row["value"]), key=lambda row: -row["value"]
+    )
 
 
 def _charts(result: Result, rows: list[dict[str, Any]]) -> dict[str, str]:
     value, stderr, clean, robust = (
-        np.array([row[name] for row in rows]) for name in ("value", "stderr", "generalization", "robustness")
+        np.array([row[name] for row in rows])
+        for name in ("value", "stderr", "generalization", "robustness")
     )
     dev = result.about["dev"]
 
@@ -45,7 +50,12 @@ def _charts(result: Result, rows: list[dict[str, Any]]) -> dict[str, str]:
         return np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
 
     def spread(axes: Any) -> None:
-        axes.hist(dev["random_prompts"], bins=14, color=_GREY, label=f"{len(dev['random_prompts'])} random prompts")
+        axes.hist(
+            dev["random_prompts"],
+            bins=14,
+            color=_GREY,
+            label=f"{len(dev['random_prompts'])} random prompts",
+        )
         axes.axvline(dev["accuracy"], color=_INK, linewidth=2.5, label="chosen prompt")
         axes.set(xlabel="dev accuracy (%)" if result.task.labels else "dev score", ylabel="prompts")
         axes.yaxis.get_major_locator().set_params(integer=True)
@@ -54,7 +64,9 @@ def _charts(result: Result, rows: list[dict[str, Any]]) -> dict[str, str]:
     def ranked(axes: Any) -> None:
         at = some(_ERROR_BARS)
         axes.axhline(0, color=_GREY, linewidth=0.8)
-        axes.errorbar(at + 1, value[at], 1.645 * stderr[at], fmt=".", color=_INK, ecolor=_GREY, elinewidth=0.8)
+        axes.errorbar(
+            at + 1, value[at], 1.645 * stderr[at], fmt=".", color=_INK, ecolor=_GREY, elinewidth=0.8
+        )
         axes.set(xlabel="rank", ylabel="value, with 90% interval")
 
     def against(axes: Any) -> None:
@@ -62,8 +74,13 @@ def _charts(result: Result, rows: list[dict[str, Any]]) -> dict[str, str]:
         axes.plot(clean[at], robust[at], ".", color=_INK, alpha=0.4, markersize=4)
         axes.set(xlabel="clean value", ylabel="robust value")
 
-    charts = {"The chosen prompt beside random ones": _svg(spread), "Values and their uncertainty": _svg(ranked)}
-    return charts if np.isnan(robust).all() else charts | {"Clean against robust value": _svg(against)}
+    charts = {
+        "The chosen prompt beside random ones": _svg(spread),
+        "Values and their uncertainty": _svg(ranked),
+    }
+    return (
+        charts if np.isnan(robust).all() else charts | {"Clean against robust value": _svg(against)}
+    )
 
 
 def report(result: Result) -> str:
@@ -72,7 +89,13 @@ def report(result: Result) -> str:
     headline = result.about.get("test") or result.about["dev"]
     numbers = ("value", "stderr", "generalization", "robustness")
     table = [
-        [row["row"], row["text"], row["label"], *(round(row[n], 2) if row[n] == row[n] else None for n in numbers), row["shown"]]
+        [
+            row["row"],
+            row["text"],
+            row["label"],
+            *(round(row[n], 2) if row[n] == row[n] else None for n in numbers),
+            row["shown"],
+        ]
         for row in rows
     ]
     return _pages.get_template("report.html").render(
@@ -90,4 +113,6 @@ def report(result: Result) -> str:
 def notebook_view(result: Result) -> str:
     rows = _valued(result)
     ends = rows if len(rows) <= 10 else rows[:5] + rows[-5:]
-    return _pages.get_template("notebook.html").render(prompt=result.prompt, findings=findings(result), rows=ends)
+    return _pages.get_template("notebook.html").render(
+        prompt=result.prompt, findings=findings(result), rows=ends
+    )

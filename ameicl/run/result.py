@@ -24,7 +24,11 @@ class Result:
     """`about` is the content of result.json, and `prompt` that of prompt.txt."""
 
     def __init__(
-        self, about: dict[str, Any], rows: list[dict[str, Any]] | None, prompt: str, path: Path | None = None
+        self,
+        about: dict[str, Any],
+        rows: list[dict[str, Any]] | None,
+        prompt: str,
+        path: Path | None = None,
     ) -> None:
         self.about = about
         self.prompt = prompt
@@ -52,10 +56,18 @@ class Result:
         about = json.loads(json.dumps(self.about))
         if (path / "result.json").exists():
             earlier = Result.load(path).about
-            about["seconds"] = max(about["seconds"], earlier.get("seconds", 0)) if about["tokens"] == earlier.get("tokens") else about["seconds"]
+            about["seconds"] = (
+                max(about["seconds"], earlier.get("seconds", 0))
+                if about["tokens"] == earlier.get("tokens")
+                else about["seconds"]
+            )
             if all(about[key] == earlier.get(key) for key in about if key not in _TIMINGS):
                 about = earlier
-        texts = (cells.to_csv(COLUMNS, self.rows), self.prompt, json.dumps(about, indent=2, ensure_ascii=False) + "\n")
+        texts = (
+            cells.to_csv(COLUMNS, self.rows),
+            self.prompt,
+            json.dumps(about, indent=2, ensure_ascii=False) + "\n",
+        )
         folder.write_results(path, dict(zip(folder.RESULTS, texts, strict=True)))
         return Result(about, self.rows, self.prompt, path)
 
@@ -72,7 +84,9 @@ class Result:
                     for line in csv.DictReader(file)
                 ]
             except (KeyError, ValueError, TypeError, csv.Error) as error:
-                raise InputError(f"{path} is not as ameicl wrote it ({first_line(error)})") from error
+                raise InputError(
+                    f"{path} is not as ameicl wrote it ({first_line(error)})"
+                ) from error
 
     @cached_property
     def values(self) -> "pd.DataFrame":

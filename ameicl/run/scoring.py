@@ -107,7 +107,9 @@ class Scoring:
             known = {key: scored for key in keys if (scored := self.store.get(key))}
             missing = {k: row for k, row in zip(keys, rows[batch], strict=True) if k not in known}
             if missing:
-                scored_now = self._run(engine() if engine else self.engine, list(missing.values()), robust, normalize)
+                scored_now = self._run(
+                    engine() if engine else self.engine, list(missing.values()), robust, normalize
+                )
                 self.store.put(list(missing), scored_now)
                 known |= dict(zip(missing, scored_now, strict=True))
             tokens = sum(self._charge(key, known[key], len(rows[0][1])) for key in keys)
@@ -127,7 +129,9 @@ class Scoring:
             start = time.perf_counter()
             readings = self.engine.run(job)
             flat = reduce(readings).astype(np.float32).ravel()
-            scored = Scored(flat, readings.computed_tokens, readings.cached_tokens, self._busy(start))
+            scored = Scored(
+                flat, readings.computed_tokens, readings.cached_tokens, self._busy(start)
+            )
             self.store.put([key], [scored])
         self._charge(key, scored, calls)
         return scored.logits.astype(float).reshape(calls, -1)

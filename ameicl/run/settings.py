@@ -30,8 +30,16 @@ class Settings:
     def __post_init__(self) -> None:
         for name, allowed in (("method", ("adaptive", "paper")), ("pairing", ("random", "all"))):
             if getattr(self, name) not in allowed:
-                raise InputError(f"unknown {name} {getattr(self, name)!r}; choose {' or '.join(allowed)}")
-        for name, least in (("shots", 1), ("budget", 1), ("seed", 0), ("eps", 0), ("robust_weight", 0)):
+                raise InputError(
+                    f"unknown {name} {getattr(self, name)!r}; choose {' or '.join(allowed)}"
+                )
+        for name, least in (
+            ("shots", 1),
+            ("budget", 1),
+            ("seed", 0),
+            ("eps", 0),
+            ("robust_weight", 0),
+        ):
             number = getattr(self, name)
             if number is not None and not least <= number < math.inf:
                 raise InputError(f"{name} must be at least {least}, not {number}")

@@ -61,7 +61,9 @@ class Store:
 
     def put(self, keys: Sequence[bytes], batch: Sequence[Scored]) -> None:
         """All of the batch, or none of it."""
-        rows = ((k, s.logits.astype("<f4").tobytes(), *s[1:]) for k, s in zip(keys, batch, strict=True))
+        rows = (
+            (k, s.logits.astype("<f4").tobytes(), *s[1:]) for k, s in zip(keys, batch, strict=True)
+        )
         with self._errors(), self._db:
             self._db.executemany("INSERT OR REPLACE INTO scores VALUES (?, ?, ?, ?, ?)", rows)
 

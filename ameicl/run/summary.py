@@ -19,7 +19,13 @@ def printable(text: str) -> str:
 
 def measure_name(result: "Result") -> str:
     metric = result.about["settings"]["metric"]
-    return "accuracy" if result.task.labels else "log-likelihood" if metric in (None, "loglik") else metric
+    return (
+        "accuracy"
+        if result.task.labels
+        else "log-likelihood"
+        if metric in (None, "loglik")
+        else metric
+    )
 
 
 def figure(result: "Result", number: float) -> str:
@@ -32,17 +38,25 @@ def findings(result: "Result") -> list[str]:
     lines = []
     for split, remark in (("test", ""), ("dev", "; used to choose the prompt, so optimistic")):
         if part := about.get(split):
-            random = f", random prompts {figure(result, part['random'])}" if "random" in part else ""
-            lines.append(f"{split.title()} {name}: {figure(result, part['accuracy'])}{random} ({part['rows']:,} rows{remark}).")
+            random = (
+                f", random prompts {figure(result, part['random'])}" if "random" in part else ""
+            )
+            lines.append(
+                f"{split.title()} {name}: {figure(result, part['accuracy'])}{random} ({part['rows']:,} rows{remark})."
+            )
     test = about.get("test", {})
     if "accuracy_with_offsets" in test:
-        lines.append(f"Test accuracy with label offsets: {figure(result, test['accuracy_with_offsets'])}.")
+        lines.append(
+            f"Test accuracy with label offsets: {figure(result, test['accuracy_with_offsets'])}."
+        )
     if not result.signal:
         lines.append(
             "No signal: the gain over random prompts is no more than luck would find on these "
             "queries, so do not rely on the values."
         )
-    lines.append(f"Cost: {about['tokens']:,} tokens, {about['calls']:,} calls, {duration(about['seconds'])}.")
+    lines.append(
+        f"Cost: {about['tokens']:,} tokens, {about['calls']:,} calls, {duration(about['seconds'])}."
+    )
     counts = dict(about["counts"])
     total = f"Pool: {counts.pop('rows'):,} rows"
     lines.append("; ".join([total, *(f"{count:,} {kind}" for kind, count in counts.items())]) + ".")
@@ -54,12 +68,17 @@ def findings(result: "Result") -> list[str]:
     if said := [f"{test[key]:,} {remark}" for key, remark in remarks.items() if test.get(key)]:
         lines.append(f"Test rows: {'; '.join(said)}.")
     if not result.task.labels and about["settings"]["metric"] is None:
-        lines.append("Most answers differ, so they were read as free text; --metric accuracy makes them classes.")
+        lines.append(
+            "Most answers differ, so they were read as free text; --metric accuracy makes them classes."
+        )
     return lines + list(about["notes"])
 
 
 def summary(result: "Result") -> str:
-    shown = [textwrap.shorten(line, 110, placeholder=" [...]") for line in printable(result.prompt).splitlines()]
+    shown = [
+        textwrap.shorten(line, 110, placeholder=" [...]")
+        for line in printable(result.prompt).splitlines()
+    ]
     if len(shown) > _LINES_SHOWN:
         shown[_LINES_SHOWN:] = [f"[{len(shown) - _LINES_SHOWN} more lines]"]
     heading = f"Chosen prompt (rows {', '.join(map(str, result.about['prompt']))}):"

@@ -82,14 +82,27 @@ def evaluate(
     stable = result.stable_set
     classes = classes_of(result.task, stable)
     members = [np.flatnonzero(classes == label) for label in np.unique(classes)]
-    drawn = distinct_prompts(np.random.default_rng(seed), members, len(result.demonstrations), prompts)
+    drawn = distinct_prompts(
+        np.random.default_rng(seed), members, len(result.demonstrations), prompts
+    )
     with _scoring(result, engine, metric or (name and load_metric(name))) as scoring:
-        with showing(scoring, "Evaluating", (len(drawn) + 1) * _tokens(scoring, examples), progress):
-            scores = evaluation.utilities(scoring, [[stable[i] for i in p] for p in drawn], examples)
+        with showing(
+            scoring, "Evaluating", (len(drawn) + 1) * _tokens(scoring, examples), progress
+        ):
+            scores = evaluation.utilities(
+                scoring, [[stable[i] for i in p] for p in drawn], examples
+            )
             (chosen,) = evaluation.utilities(scoring, [result.demonstrations], examples)
         model = scoring.engine.info.model
     summary = asdict(evaluation.Summary.of(scores))
-    return {"model": model, "test": table.name, "rows": sum(bool(e.label) for e in examples), **summary, "chosen": chosen, "prompts": scores}
+    return {
+        "model": model,
+        "test": table.name,
+        "rows": sum(bool(e.label) for e in examples),
+        **summary,
+        "chosen": chosen,
+        "prompts": scores,
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +144,10 @@ def predict(
         if task.labels:
             with showing(scoring, "Predicting", _tokens(scoring, queries), progress):
                 logits = evaluation.logits_under(scoring, prompt, queries) + np.array(shift or 0.0)
-            outputs = [_labelled(task.labels, query, row) for query, row in zip(queries, logits, strict=True)]
+            outputs = [
+                _labelled(task.labels, query, row)
+                for query, row in zip(queries, logits, strict=True)
+            ]
             if (counted := evaluation.countable(prompt, queries)).any():
                 accuracy = evaluation.utility(scoring, logits, queries, counted)
         else:
@@ -147,7 +163,9 @@ def predict(
         record | {name + suffix: cell for name, cell in by_row.get(row, blank).items()}
         for row, record in enumerate(table.records)
     ]
-    return Predictions(records, accuracy, shift is not None, shortened, len(examples) - len(written))
+    return Predictions(
+        records, accuracy, shift is not None, shortened, len(examples) - len(written)
+    )
 
 
 def _labelled(labels: Sequence[str], query: Example, logits: np.ndarray) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class Workbench:
         shots: int | None = None,
         chat: bool | None = None,
         metric: Metric | None = None,
-        retired: Retired = Retired(),  # noqa: B008
+        retired: Retired = Retired(),
     ) -> None:
         chat = bool(engine.encoder.tokenizer.chat_template) if chat is None else chat
         self.splits = splits
@@ -57,17 +57,24 @@ class Workbench:
         answer_tokens = int(answer_sizes.max()) + (0 if self.task.labels else 4)
         self.scoring = Scoring(engine, prompter, store, metric, answer_tokens)
 
-        room = engine.info.context - prompter.count(prompter.prefix([])) - length(engine.encoder.bos)
+        room = (
+            engine.info.context - prompter.count(prompter.prefix([])) - length(engine.encoder.bos)
+        )
         around = prompter.turn_tokens + _SEAM_TOKENS
         classes = len(self.task.labels)
         if shots is None:
             fitting = int(room // (np.percentile(sizes, 95) + answer_tokens + around)) - 1
             shots = 4 if classes <= 2 else min(classes, max(fitting, 4))
         if shots > len(splits.candidates):
-            raise InputError(f"{shots} shots need more than the pool's {len(splits.candidates)} examples")
+            raise InputError(
+                f"{shots} shots need more than the pool's {len(splits.candidates)} examples"
+            )
         self.shots = shots
         cap = room // (shots + 1) - around - answer_tokens
-        fitted = [e if n <= cap else prompter.shortened(e, cap) for e, n in zip(everything, sizes, strict=True)]
+        fitted = [
+            e if n <= cap else prompter.shortened(e, cap)
+            for e, n in zip(everything, sizes, strict=True)
+        ]
         self.shortened = int((sizes > cap).sum())
         self.examples = fitted[: len(splits.candidates)]
         self.queries = fitted[len(self.examples) :] + [self.examples[i] for i in splits.trusted]
@@ -103,7 +110,9 @@ class Workbench:
         labels = classes_of(self.task, self.examples)
         tokens = (self._body_tokens + self._answer_tokens + self.prompter.turn_tokens)[:count]
         features = text_features([e.content for e in self.examples], labels, tokens)
-        asked = np.concatenate([np.arange(count, len(self._body_tokens)), splits.trusted]).astype(int)
+        asked = np.concatenate([np.arange(count, len(self._body_tokens)), splits.trusted]).astype(
+            int
+        )
         own = (self._body_tokens + (0 if self.task.labels else self._answer_tokens))[asked]
         gone = len(self.retired.keys)
         return Problem(
@@ -124,7 +133,8 @@ class Workbench:
         some = np.arange(min(32, len(self.splits.dev)))
         prompts = [self.examples[i : i + self.shots] for i in range(4) if i < len(self.examples)]
         many, one = (
-            self.scoring.cost([(p, self.queries[:n]) for p in prompts], self._measure) / len(prompts)
+            self.scoring.cost([(p, self.queries[:n]) for p in prompts], self._measure)
+            / len(prompts)
             for n in (len(some), 1)
         )
         added = (many - one - own[some[1:]].sum()) / max(len(some) - 1, 1)
@@ -141,7 +151,9 @@ class Workbench:
 
     def __call__(self, stage: Stage, prompts: np.ndarray, queries: np.ndarray) -> Trial:
         robust = self.robust and stage in _ROBUST_STAGES
-        return Trial(stage, prompts, queries, *self.scoring.score(self.rows(prompts, queries), robust))
+        return Trial(
+            stage, prompts, queries, *self.scoring.score(self.rows(prompts, queries), robust)
+        )
 
     def replayed(self, trial: Trial, engine: Callable[[], Engine]) -> Trial:
         """The trial with robustness directions from another engine."""

@@ -24,7 +24,9 @@ def check_target(path: Path, overwrite: bool, suffixes: Sequence[str] = ()) -> N
 
 
 def _flat(cell: Any) -> Any:
-    return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else cell
+    return (
+        json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else cell
+    )
 
 
 def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
@@ -36,11 +38,19 @@ def write_records(path: Path, records: Sequence[dict[str, Any]]) -> None:
     elif suffix == ".parquet":
         _parquet(path, {name: [record.get(name) for record in records] for name in columns})
     elif suffix == ".xlsx":
-        _xlsx(path, [columns, *([_flat(record.get(name)) for name in columns] for record in records)])
+        _xlsx(
+            path, [columns, *([_flat(record.get(name)) for name in columns] for record in records)]
+        )
     else:
-        finite = ({k: None if isinstance(v, float) and math.isnan(v) else v for k, v in r.items()} for r in records)
+        finite = (
+            {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in r.items()}
+            for r in records
+        )
         lines = [json.dumps(record, ensure_ascii=False, default=str) for record in finite]
-        write_text(path, "\n".join(lines) + "\n" if suffix == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]\n")
+        write_text(
+            path,
+            "\n".join(lines) + "\n" if suffix == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]\n",
+        )
 
 
 def _parquet(path: Path, columns: dict[str, list[Any]]) -> None:
@@ -62,8 +72,13 @@ def _xlsx(path: Path, rows: list[list[Any]]) -> None:
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
     texts = (cell for row in rows for cell in row if isinstance(cell, str))
-    if len(rows) > 1 << 20 or any(len(t) >= 1 << 15 or ILLEGAL_CHARACTERS_RE.search(t) for t in texts):
-        write_records(rescue := path.with_name(f"{path.name}.csv"), [dict(zip(rows[0], row, strict=True)) for row in rows[1:]])
+    if len(rows) > 1 << 20 or any(
+        len(t) >= 1 << 15 or ILLEGAL_CHARACTERS_RE.search(t) for t in texts
+    ):
+        write_records(
+            rescue := path.with_name(f"{path.name}.csv"),
+            [dict(zip(rows[0], row, strict=True)) for row in rows[1:]],
+        )
         raise InputError(f"a worksheet cannot hold these rows, so they are in {rescue}")
     book = Workbook(write_only=True)
     sheet = book.create_sheet()

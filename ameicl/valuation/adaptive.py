@@ -11,7 +11,12 @@ from ameicl.valuation.estimate import Estimate, fit_response, narrow
 from ameicl.valuation.heats import run_heats
 from ameicl.valuation.problem import Problem, Scorer, Search, Trial, Values
 from ameicl.valuation.prompt_search import search_prompts
-from ameicl.valuation.sampling import balanced_prompts, covering_count, stratified_order, with_others
+from ameicl.valuation.sampling import (
+    balanced_prompts,
+    covering_count,
+    stratified_order,
+    with_others,
+)
 from ameicl.valuation.utility import default_eps
 
 # Shares of the tokens left when each stage starts, after those that cover the pool.
@@ -85,7 +90,11 @@ def _pilot(problem: Problem, ledger: Ledger, rng: np.random.Generator) -> None:
 
 
 def _race(
-    design: Design, ledger: Ledger, rng: np.random.Generator, unseen: np.ndarray, anchors: np.ndarray
+    design: Design,
+    ledger: Ledger,
+    rng: np.random.Generator,
+    unseen: np.ndarray,
+    anchors: np.ndarray,
 ) -> None:
     """Show every example once, then give ever fewer of them ever more prompts."""
     problem = design.problem
@@ -95,7 +104,9 @@ def _race(
         fits = sum(costs.cover_tokens(problem, unseen, t) <= _COVER * ledger.left for t in tokens)
         # Examples that were seen before fill the places of a class with few new ones.
         members = [
-            np.concatenate([new, rng.permutation(np.setdiff1d(all_, new))])[: max(len(new), problem.shots)]
+            np.concatenate([new, rng.permutation(np.setdiff1d(all_, new))])[
+                : max(len(new), problem.shots)
+            ]
             for new, all_ in zip(problem.by_class(unseen), everyone, strict=True)
         ]
         count = covering_count(list(map(len, members)), problem.shots)
@@ -125,13 +136,19 @@ def values(problem: Problem, search: Search, eps: float | None, weight: float) -
     design = Design(problem)
 
     def estimate(trials: Sequence[Trial]) -> Estimate:
-        return Estimate.fit(design, fit_response(problem, trials), _random_trials(trials), updates=4)
+        return Estimate.fit(
+            design, fit_response(problem, trials), _random_trials(trials), updates=4
+        )
 
     estimates = [(1.0, estimate(search.trials))]
     robust = [trial for trial in search.trials if trial.direction is not None]
     if any(trial.stage == "pilot" for trial in robust):
         # The last round's prompts lead chance clearly even where random ones barely do.
-        eps = default_eps(_random_trials(robust)[:1] + _random_trials(robust)[-1:], problem.gold) if eps is None else eps
+        eps = (
+            default_eps(_random_trials(robust)[:1] + _random_trials(robust)[-1:], problem.gold)
+            if eps is None
+            else eps
+        )
         estimates.append((weight, estimate([trial.perturbed(eps) for trial in robust])))
     clean, *rest = (problem.points * np.array(each.values()) for _, each in estimates)
     stable_set = narrow(estimates, np.arange(problem.size), problem.stable_per_class)

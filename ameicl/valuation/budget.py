@@ -42,7 +42,9 @@ def cover_tokens(problem: Problem, unseen: np.ndarray, anchor_tokens: float) -> 
     members, needed = problem.by_class(), problem.by_class(unseen)
     count = covering_count(list(map(len, members)), problem.shots, list(map(len, needed)))
     longest = max(problem.example_tokens[each].mean() for each in needed if len(each))
-    return count * (problem.shots * max(longest, problem.prompt_tokens / problem.shots) + anchor_tokens)
+    return count * (
+        problem.shots * max(longest, problem.prompt_tokens / problem.shots) + anchor_tokens
+    )
 
 
 def least_budget(problem: Problem, unseen: np.ndarray) -> int:

@@ -48,7 +48,9 @@ class Design:
 
     def matrix(self, prompts: np.ndarray) -> sparse.csr_array:
         problem, count = self.problem, len(self.problem.labels)
-        shown = [self._indicators(part, count) for part in (prompts, prompts[:, :1], prompts[:, -1:])]
+        shown = [
+            self._indicators(part, count) for part in (prompts, prompts[:, :1], prompts[:, -1:])
+        ]
         labels, places = problem.labels[prompts], np.arange(problem.shots)
         order = [labels + problem.classes * places]
         offset = problem.classes * problem.shots
@@ -90,7 +92,9 @@ def fit_effects(design: Design, prompts: np.ndarray, factors: np.ndarray, update
     for index, target in enumerate(factors.T):
         centre, sd = target.mean(), target.std()
         if sd > 1e-9:
-            fit = _fit_one(matrix, squares, blocks, (target - centre) / sd, _SHARES / block_power, updates)
+            fit = _fit_one(
+                matrix, squares, blocks, (target - centre) / sd, _SHARES / block_power, updates
+            )
             coefficients[used, index] = fit.coefficients * sd
             variances[:, index] = fit.priors[design.blocks] * sd**2
             variances[used, index] = fit.variances * sd**2
@@ -117,7 +121,9 @@ def _fit_one(
 ) -> _Fit:
     priors, noise = expected, 1 - _SHARES.sum()
     coefficients = np.zeros(len(blocks))
-    model = ElasticNet(l1_ratio=L1_RATIO, fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3)
+    model = ElasticNet(
+        l1_ratio=L1_RATIO, fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3
+    )
     for step in range(updates + 1):
         # Scaling a column by its prior sd turns one penalty into a penalty for each block.
         sd = np.sqrt(priors[blocks])
@@ -161,4 +167,6 @@ def _posterior_variances(
         others = 1 / (precision[columns] - evidence)
     dense = matrix[:, split:]
     gram = (dense.T @ (dense * (1 / spread)[:, None])).toarray()
-    return np.concatenate([1 / precision, np.linalg.inv(gram + np.diag(1 / priors[split:])).diagonal()])
+    return np.concatenate(
+        [1 / precision, np.linalg.inv(gram + np.diag(1 / priors[split:])).diagonal()]
+    )

@@ -35,7 +35,11 @@ def _fresh_queries(
 
 
 def run_heats(
-    problem: Problem, ledger: Ledger, rng: np.random.Generator, finalists: np.ndarray, expected: np.ndarray
+    problem: Problem,
+    ledger: Ledger,
+    rng: np.random.Generator,
+    finalists: np.ndarray,
+    expected: np.ndarray,
 ) -> tuple[np.ndarray, bool]:
     """The winning prompt, and whether the leaders beat random prompts by more than luck."""
     panel = ledger.trials[0].queries[0]

@@ -20,7 +20,9 @@ def _fit(logits: np.ndarray, gold: np.ndarray) -> np.ndarray:
         scale, bias = parameters[0], parameters[1:]
         logp = log_softmax(scale * x + bias, axis=1)
         error = np.exp(logp) - onehot
-        return bias @ bias / 2 - (logp * onehot).sum(), np.r_[(error * x).sum(), error.sum(0) + bias]
+        return bias @ bias / 2 - (logp * onehot).sum(), np.r_[
+            (error * x).sum(), error.sum(0) + bias
+        ]
 
     bounds = [(0.1, 100)] + [(None, None)] * len(centre)
     scale, *bias = minimize(loss, np.r_[1.0, 0 * centre], jac=True, bounds=bounds).x

@@ -43,7 +43,9 @@ def draw(
         memberships.append(stream.random(problem.size) < rates[-1])
         members = np.flatnonzero(memberships[-1])
         shots = min(problem.shots, len(members))
-        prompts.append(np.array([stream.choice(members, shots, False) for _ in range(settings.orders)]))
+        prompts.append(
+            np.array([stream.choice(members, shots, False) for _ in range(settings.orders)])
+        )
     return np.array(rates), np.array(memberships), prompts
 
 
@@ -92,7 +94,10 @@ def design_matrix(memberships: np.ndarray, rates: np.ndarray) -> np.ndarray:
 
 
 def marginal_effects(
-    memberships: np.ndarray, rates: np.ndarray, utilities: np.ndarray, settings: Settings = PUBLISHED
+    memberships: np.ndarray,
+    rates: np.ndarray,
+    utilities: np.ndarray,
+    settings: Settings = PUBLISHED,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Average marginal effects in units of utility, and their standard errors before shrinkage."""
     design = design_matrix(memberships, rates)
@@ -103,7 +108,9 @@ def marginal_effects(
     if settings.l1_ratio == 0:
         model = Ridge(alpha=len(target) * (settings.alpha or 0.01))
     elif settings.alpha is None:
-        model = ElasticNetCV(l1_ratio=settings.l1_ratio, cv=5, max_iter=20_000, tol=1e-3)
+        model = ElasticNetCV(
+            l1_ratio=settings.l1_ratio, cv=min(5, len(target)), max_iter=20_000, tol=1e-3
+        )
     else:
         model = ElasticNet(alpha=settings.alpha, l1_ratio=settings.l1_ratio, max_iter=20_000)
     stderr = target.std() / np.sqrt(np.square(design).sum(axis=0).clip(min=1))
@@ -111,7 +118,11 @@ def marginal_effects(
 
 
 def values(
-    problem: Problem, search: Search, eps: float | None, weight: float, settings: Settings = PUBLISHED
+    problem: Problem,
+    search: Search,
+    eps: float | None,
+    weight: float,
+    settings: Settings = PUBLISHED,
 ) -> Values:
     """`weight` is the paper's lambda."""
 
@@ -119,7 +130,9 @@ def values(
         assert search.memberships is not None
         assert search.rates is not None
         utilities = np.array([hits(t.logits, problem.gold[t.queries]).mean() for t in trials])
-        return problem.points * np.array(marginal_effects(search.memberships, search.rates, utilities, settings))
+        return problem.points * np.array(
+            marginal_effects(search.memberships, search.rates, utilities, settings)
+        )
 
     clean, robust = effects(search.trials), None
     if all(trial.direction is not None for trial in search.trials):

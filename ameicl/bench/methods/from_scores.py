@@ -30,7 +30,9 @@ def condacc(arena: Arena) -> Selection:
     return arena.by_scores(scores, pool_prompts=len(pool.prompts))
 
 
-def _descend(design: sparse.csr_array, margins: np.ndarray, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _descend(
+    design: sparse.csr_array, margins: np.ndarray, start: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
     """SGD on each dev example's own mean squared error; one column of weights for each."""
     weights, velocity = start.copy(), np.zeros_like(start)
     for _ in range(_EPOCHS):
@@ -38,25 +40,35 @@ def _descend(design: sparse.csr_array, margins: np.ndarray, start: np.ndarray, r
         for at in range(0, len(order), _BATCH):
             rows = order[at : at + _BATCH]
             error = design[rows] @ weights - margins[rows]
-            velocity = _MOMENTUM * velocity + design[rows].T @ error * (2 / len(rows)) + _DECAY * weights
+            velocity = (
+                _MOMENTUM * velocity + design[rows].T @ error * (2 / len(rows)) + _DECAY * weights
+            )
             weights -= _RATE * velocity
     return weights
 
 
-def datamodel_scores(prompts: np.ndarray, margins: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def datamodel_scores(
+    prompts: np.ndarray, margins: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
     """How often an example, in a place that fits a label pattern, raises a dev example's margin."""
     (count, shots), size = prompts.shape, len(labels)
     columns = np.column_stack([prompts + size * np.arange(shots), np.full(count, size * shots)])
     starts = np.arange(count + 1) * (shots + 1)
-    design = sparse.csr_array((np.ones(columns.size, np.float32), columns.ravel(), starts), (count, size * shots + 1))
+    design = sparse.csr_array(
+        (np.ones(columns.size, np.float32), columns.ravel(), starts), (count, size * shots + 1)
+    )
     margins = margins.astype(np.float32)
-    shared = _descend(design, margins, np.zeros((size * shots + 1, margins.shape[1]), np.float32), rng)
+    shared = _descend(
+        design, margins, np.zeros((size * shots + 1, margins.shape[1]), np.float32), rng
+    )
     scores = np.zeros(size)
     patterns, which = np.unique(labels[prompts], axis=0, return_inverse=True)
     for index, pattern in enumerate(patterns):
         if len(set(pattern)) > 1 or shots == 1:
             rows = np.flatnonzero(which.ravel() == index)
-            weights = _descend(design[rows], margins[rows], shared, rng)[:-1].reshape(shots, size, -1)
+            weights = _descend(design[rows], margins[rows], shared, rng)[:-1].reshape(
+                shots, size, -1
+            )
             scores += ((weights > 0).sum(axis=-1) * (pattern[:, None] == labels)).sum(axis=0)
     return scores
 

@@ -46,9 +46,16 @@ def channel(arena: Arena) -> Selection:
 
     def classify(prompt: Prompt, queries: Sequence[Example]) -> np.ndarray:
         prefix = "".join(f"{cue} {each.label}\n{lead}{text(each)}\n" for each in prompt)
-        room = arena.scoring.engine.info.context - prompter.count(prefix) - arena.scoring.answer_tokens - 8
+        room = (
+            arena.scoring.engine.info.context
+            - prompter.count(prefix)
+            - arena.scoring.answer_tokens
+            - 8
+        )
         asked = [f"{cue} {label}\n{lead}" for label in prompter.task.labels] * len(queries)
-        texts = [(text(prompter.shortened(q, room)),) for q in queries for _ in prompter.task.labels]
+        texts = [
+            (text(prompter.shortened(q, room)),) for q in queries for _ in prompter.task.labels
+        ]
         job = Job(*prompter.encoder.calls(prefix, asked, texts))
         return arena.scoring.derive(job, len(queries), lambda readings: readings.logprobs)
 
@@ -67,7 +74,9 @@ def knn(arena: Arena, embed: Embed = embeddings) -> Selection:
 
     def classify(_: Prompt, queries: Sequence[Example]) -> np.ndarray:
         rows = []
-        for query, near in zip(queries, nearest_last(pool, embed(arena, queries), shots + 1), strict=True):
+        for query, near in zip(
+            queries, nearest_last(pool, embed(arena, queries), shots + 1), strict=True
+        ):
             prompt = [examples[i] for i in near if examples[i].content != query.content][-shots:]
             rows.append((prompt, fit_queries(arena.scoring, [prompt], [query])[0]))
         return arena.scoring.score(rows)[0][:, 0]

@@ -19,13 +19,20 @@ def embeddings(arena: Arena, examples: Sequence[Example]) -> np.ndarray:
     encoder, vectors = arena.bench.prompter.encoder, []
     most = (arena.scoring.engine.info.context - 1) * WIDTH
     for start in range(0, len(examples), _TEXTS_AT_ONCE):
-        texts = [encoder.start(encoder.encode(" ".join(e.fields.values()))) for e in examples[start : start + _TEXTS_AT_ONCE]]
+        texts = [
+            encoder.start(encoder.encode(" ".join(e.fields.values())))
+            for e in examples[start : start + _TEXTS_AT_ONCE]
+        ]
         # A mean over the part that fits the context window stands for a longer text.
         texts = [ids[:most] for ids in texts]
         contexts = [ids[: (at + 1) * WIDTH] for ids in texts for at in range(length(ids))]
         starts = np.cumsum([0, *map(length, texts[:-1])])
         job = Job(contexts, [_NO_LABEL] * len(contexts), normalize=False, hidden=True)
-        vectors.append(arena.scoring.derive(job, len(texts), lambda r: np.add.reduceat(r.arrays["hidden"], starts)))  # noqa: B023
+        vectors.append(
+            arena.scoring.derive(
+                job, len(texts), lambda r: np.add.reduceat(r.arrays["hidden"], starts)
+            )
+        )
     stacked = np.concatenate(vectors)
     return np.asarray(stacked / np.linalg.norm(stacked, axis=1, keepdims=True))
 
@@ -35,27 +42,38 @@ def greedy(labels: np.ndarray, quota: int, gains: Callable[[list[int]], np.ndarr
     `gains(picked)` among the classes that are below their quota."""
     picked: list[int] = []
     scores = np.zeros(len(labels))
-    while (free := (scores == 0) & (np.bincount(labels[picked], minlength=labels.max() + 1)[labels] < quota)).any():
+    while (
+        free := (scores == 0)
+        & (np.bincount(labels[picked], minlength=labels.max() + 1)[labels] < quota)
+    ).any():
         picked.append(int(np.where(free, gains(picked), -np.inf).argmax()))
         scores[picked[-1]] = 1 / len(picked)
     return scores
 
 
-def farthest_first(points: np.ndarray, labels: np.ndarray, quota: int, rng: np.random.Generator) -> np.ndarray:
+def farthest_first(
+    points: np.ndarray, labels: np.ndarray, quota: int, rng: np.random.Generator
+) -> np.ndarray:
     def distances(picked: list[int]) -> np.ndarray:
         if not picked:
             return rng.random(len(points))
-        return np.asarray(np.min([np.linalg.norm(points - points[i], axis=1) for i in picked], axis=0))
+        return np.asarray(
+            np.min([np.linalg.norm(points - points[i], axis=1) for i in picked], axis=0)
+        )
 
     return greedy(labels, quota, distances)
 
 
 def kcenter(arena: Arena) -> Selection:
     points, problem = embeddings(arena, arena.bench.examples), arena.problem
-    return arena.by_scores(farthest_first(points, problem.labels, problem.stable_per_class, arena.rng("kcenter")))
+    return arena.by_scores(
+        farthest_first(points, problem.labels, problem.stable_per_class, arena.rng("kcenter"))
+    )
 
 
-def gradient_norms(logits: np.ndarray, labels: np.ndarray, hidden_norms: np.ndarray | float) -> np.ndarray:
+def gradient_norms(
+    logits: np.ndarray, labels: np.ndarray, hidden_norms: np.ndarray | float
+) -> np.ndarray:
     """Of the loss over the labels, with respect to their rows of the output layer."""
     error = softmax(logits, axis=1) - np.eye(logits.shape[1])[labels]
     return np.asarray(np.linalg.norm(error, axis=1) * hidden_norms)
@@ -64,10 +82,16 @@ def gradient_norms(logits: np.ndarray, labels: np.ndarray, hidden_norms: np.ndar
 def grand(arena: Arena) -> Selection:
     examples, labels = arena.bench.examples, arena.problem.labels
     if not arena.scoring.engine.has_hidden_states:
-        return arena.by_scores(gradient_norms(arena.logits([], examples), labels, 1.0), variant="EL2N")
+        return arena.by_scores(
+            gradient_norms(arena.logits([], examples), labels, 1.0), variant="EL2N"
+        )
     job = replace(arena.scoring.job([([], examples)]), hidden=True)
     norms = arena.scoring.derive(
-        job, len(job), lambda r: gradient_norms(r.logprobs, labels, np.linalg.norm(r.arrays["hidden"], axis=1))[:, None]
+        job,
+        len(job),
+        lambda r: gradient_norms(r.logprobs, labels, np.linalg.norm(r.arrays["hidden"], axis=1))[
+            :, None
+        ],
     )
     return arena.by_scores(norms[:, 0])
 

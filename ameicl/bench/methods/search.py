@@ -40,10 +40,18 @@ def many_shot(arena: Arena) -> Selection:
     problem, prompter = arena.problem, arena.bench.prompter
     longest = max(prompter.count(prompter.query(example)) for example in arena.test)
     context = arena.scoring.engine.info.context - length(prompter.encoder.bos)
-    room = context - min(longest, context // 2) - arena.scoring.answer_tokens - prompter.turn_tokens - 2
+    room = (
+        context
+        - min(longest, context // 2)
+        - arena.scoring.answer_tokens
+        - prompter.turn_tokens
+        - 2
+    )
     most = min(arena.protocol.many_shots, problem.size) // problem.classes * problem.classes
     for shots in range(most, problem.shots, -problem.classes):
-        drawn = balanced_prompts(arena.rng("many"), problem.by_class(), shots, arena.protocol.prompts)
+        drawn = balanced_prompts(
+            arena.rng("many"), problem.by_class(), shots, arena.protocol.prompts
+        )
         selection = arena.select(drawn, shots=shots)
         if max(prompter.count(prompter.prefix(prompt)) for prompt in selection.prompts) <= room:
             return selection
@@ -63,7 +71,9 @@ def experiment(arena: Arena, method: str, variant: paper.Settings | None = None)
 def _valued(arena: Arena, method: str) -> Selection:
     done = experiment(arena, method)
     values = done.values
-    return arena.select(arena.draw(values.stable_set), values.prompt, eps=values.eps, signal=done.search.signal)
+    return arena.select(
+        arena.draw(values.stable_set), values.prompt, eps=values.eps, signal=done.search.signal
+    )
 
 
 def published(arena: Arena) -> Selection:

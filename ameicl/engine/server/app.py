@@ -31,7 +31,13 @@ async def health() -> dict[str, str]:
 @router.get("/v1/models")
 async def models(service: Served) -> dict[str, Any]:
     info = service.engine.info
-    card = {"id": info.model, "object": "model", "created": 0, "owned_by": "ameicl", "max_model_len": info.context}
+    card = {
+        "id": info.model,
+        "object": "model",
+        "created": 0,
+        "owned_by": "ameicl",
+        "max_model_len": info.context,
+    }
     return {"object": "list", "data": [card]}
 
 
@@ -42,9 +48,17 @@ async def metrics(service: Served) -> Response:
 
 async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        problems = (f"{'.'.join(map(str, each['loc']))[:80]}: {each['msg']}" for each in error.errors()[:4])
+        problems = (
+            f"{'.'.join(map(str, each['loc']))[:80]}: {each['msg']}" for each in error.errors()[:4]
+        )
         return refusal(422, "; ".join(problems))
-    status = error.status if isinstance(error, Refused) else 400 if isinstance(error, InputError) else 500
+    status = (
+        error.status
+        if isinstance(error, Refused)
+        else 400
+        if isinstance(error, InputError)
+        else 500
+    )
     return refusal(status, str(error))
 
 
@@ -66,7 +80,9 @@ def serve(spec: EngineSpec, host: str, port: int, limits: Limits) -> None:
     if key is None and not is_loopback(host):
         raise InputError(f"set {KEY_VARIABLES[0]} to serve on {host}, which others can reach")
     # Take the port before the model loads, but accept nothing until it has.
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP) as listener:
+    with socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    ) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             listener.bind((host, port))
@@ -76,6 +92,10 @@ def serve(spec: EngineSpec, host: str, port: int, limits: Limits) -> None:
             app = create_app(engine, limits, key)
             listener.listen()
             address = f"[{host}]" if ":" in host else host
-            logging.getLogger("ameicl").info("Serving on http://%s:%d", address, listener.getsockname()[1])
-            config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=75)
+            logging.getLogger("ameicl").info(
+                "Serving on http://%s:%d", address, listener.getsockname()[1]
+            )
+            config = uvicorn.Config(
+                app, log_level="warning", access_log=False, timeout_keep_alive=75
+            )
             uvicorn.Server(config).run([listener])

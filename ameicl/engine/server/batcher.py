@@ -45,7 +45,11 @@ class _Request:
         self.taken = max(start + 1, int(np.searchsorted(self.spent, before + tokens, "right")))
         calls = self.order[start : self.taken]
         part = self.job.take(calls)
-        keep = [ids for ids in self.job.keep if part.contexts[0] <= ids + b"\xff" and ids <= part.contexts[-1]]
+        keep = [
+            ids
+            for ids in self.job.keep
+            if part.contexts[0] <= ids + b"\xff" and ids <= part.contexts[-1]
+        ]
         if self.taken < len(self.order):  # the next turn starts where this one ends
             keep.append(part.contexts[-1][: self.shared[self.taken] * WIDTH])
         keep = [ids for ids in keep if length(ids) >= _LEAST_KEPT]
@@ -95,7 +99,9 @@ class Batcher:
     async def cost(self, job: Job) -> int:
         """Tokens that `run` computes at most, if no prefix survives from one turn to the next."""
         order, _, spent = await asyncio.to_thread(_plan, job)
-        parts = np.split(np.array(order, int), np.flatnonzero(np.diff(spent // self._batch_tokens)) + 1)
+        parts = np.split(
+            np.array(order, int), np.flatnonzero(np.diff(spent // self._batch_tokens)) + 1
+        )
         return await asyncio.get_running_loop().run_in_executor(
             self._thread, lambda: sum(self._engine.cost(job.take(part)) for part in parts)
         )
@@ -103,7 +109,9 @@ class Batcher:
     async def _work(self) -> None:
         while turn := self._next_turn():
             jobs = [job for _, _, job in turn]
-            results = await asyncio.get_running_loop().run_in_executor(self._thread, self._score, jobs)
+            results = await asyncio.get_running_loop().run_in_executor(
+                self._thread, self._score, jobs
+            )
             for (request, calls, _), result in zip(turn, results, strict=True):
                 if request.answer.done():
                     continue
@@ -147,6 +155,11 @@ class Batcher:
         results: list[Readings | Exception] = []
         for job, end, tokens in zip(jobs, ends, computed, strict=True):
             arrays = {name: array[end - len(job) : end] for name, array in readings.arrays.items()}
-            arrays |= {name: arrays[name][:, : job.width] for name in arrays.keys() & {"logprobs", "direction"}}
-            results.append(Readings(arrays, tokens, max(sum(map(length, job.contexts)) - tokens, 0)))
+            arrays |= {
+                name: arrays[name][:, : job.width]
+                for name in arrays.keys() & {"logprobs", "direction"}
+            }
+            results.append(
+                Readings(arrays, tokens, max(sum(map(length, job.contexts)) - tokens, 0))
+            )
         return results

@@ -109,5 +109,9 @@ async def vllm_score(body: VLLMRequest, request: Request, service: Served) -> di
         "created": int(time.time()),
         "model": service.engine.info.model,
         "data": [{"index": i, "object": "score", "score": score} for i, score in enumerate(first)],
-        "usage": {"prompt_tokens": tokens, "completion_tokens": len(first), "total_tokens": tokens + len(first)},
+        "usage": {
+            "prompt_tokens": tokens,
+            "completion_tokens": len(first),
+            "total_tokens": tokens + len(first),
+        },
     }

@@ -23,7 +23,9 @@ _TOKENS_AT_ONCE = 1 << 22  # spelled out, over the calls of one job
 
 class CompletionRequest(Body):
     prompt: str | list[TokenId] | list[str] | list[list[TokenId]]
-    max_tokens: Literal[0, 1] = Field(1, description="The server scores text; it does not write any")
+    max_tokens: Literal[0, 1] = Field(
+        1, description="The server scores text; it does not write any"
+    )
     temperature: float = Field(0, ge=0, le=0)
     logprobs: Literal[0, 1] | None = None
     echo: bool = False
@@ -38,7 +40,9 @@ def _prompts(body: CompletionRequest, service: Service) -> list[Ids]:
     pieces = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
     service.check_texts(piece for piece in pieces if isinstance(piece, str))
     encoder, window = service.encoder, service.engine.info.context
-    prompts = [encoder.start(encoder.encode(p)) if isinstance(p, str) else service.ids(p) for p in pieces]
+    prompts = [
+        encoder.start(encoder.encode(p)) if isinstance(p, str) else service.ids(p) for p in pieces
+    ]
     for size in map(length, prompts):
         if not 0 < size < window:
             raise InputError(f"a prompt has {size} tokens; it needs 1 to {window - 1}")
@@ -77,11 +81,20 @@ async def _positions(service: Service, prompts: list[Ids], echo: bool) -> dict[I
     return rows
 
 
-def _choice(index: int, ids: Ids, rows: np.ndarray, body: CompletionRequest, service: Service) -> dict[str, Any]:
-    chosen, best, best_logprobs = rows[:, 0].tolist(), rows[:, 1].astype(int).tolist(), rows[:, 2].tolist()
+def _choice(
+    index: int, ids: Ids, rows: np.ndarray, body: CompletionRequest, service: Service
+) -> dict[str, Any]:
+    chosen, best, best_logprobs = (
+        rows[:, 0].tolist(),
+        rows[:, 1].astype(int).tolist(),
+        rows[:, 2].tolist(),
+    )
     tokens = [*unpack(ids), best[-1]]
     # Clients tell a greedy token by comparing these two numbers for equality.
-    logprobs = [b if t == top else c for t, top, c, b in zip(tokens[1:], best, chosen, best_logprobs, strict=True)]
+    logprobs = [
+        b if t == top else c
+        for t, top, c, b in zip(tokens[1:], best, chosen, best_logprobs, strict=True)
+    ]
     name = service.encoder.token_text
     tops = [{name(top): logprob} for top, logprob in zip(best, best_logprobs, strict=True)]
     span = slice(0 if body.echo else length(ids), length(ids) + body.max_tokens)
@@ -112,8 +125,14 @@ async def completions(body: CompletionRequest, request: Request, service: Served
                 "object": "text_completion",
                 "created": int(time.time()),
                 "model": service.engine.info.model,
-                "choices": [_choice(i, ids, rows[ids], body, service) for i, ids in enumerate(prompts)],
-                "usage": {"prompt_tokens": tokens, "completion_tokens": written, "total_tokens": tokens + written},
+                "choices": [
+                    _choice(i, ids, rows[ids], body, service) for i, ids in enumerate(prompts)
+                ],
+                "usage": {
+                    "prompt_tokens": tokens,
+                    "completion_tokens": written,
+                    "total_tokens": tokens + written,
+                },
             }
         )
 
@@ -142,7 +161,9 @@ async def tokenize(body: TokenizeRequest, request: Request, service: Served) -> 
     service.check_texts([body.prompt])
     ids = await service.prepare(request, lambda: encoder.encode(encoder.mark_special(body.prompt)))
     tokens = unpack(encoder.start(ids) if body.add_special_tokens else ids)
-    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": service.engine.info.context})
+    return JSONResponse(
+        {"tokens": tokens, "count": len(tokens), "max_model_len": service.engine.info.context}
+    )
 
 
 @router.post("/detokenize")

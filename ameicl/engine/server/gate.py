@@ -32,7 +32,9 @@ def refusal(status: int, message: str) -> JSONResponse:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, service: Service, key: str | None, paths: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, service: Service, key: str | None, paths: Collection[str]
+    ) -> None:
         self._app = app
         self._limits = service.limits
         self._metrics = service.metrics
@@ -76,7 +78,9 @@ class Gate:
 
     def _check_size(self, size: int) -> None:
         if size > self._limits.body_bytes:
-            raise Refused(413, f"the body is larger than the limit of {self._limits.body_bytes:,} bytes")
+            raise Refused(
+                413, f"the body is larger than the limit of {self._limits.body_bytes:,} bytes"
+            )
 
     async def _queue(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._queued >= self._limits.queue:

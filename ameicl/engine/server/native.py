@@ -23,12 +23,18 @@ class ScoreRequest(Body):
     prefixes: list[str]
     queries: list[str]
     labels: list[str] = Field(min_length=1, max_length=_MOST_LABELS)
-    gold: list[Index] | None = Field(None, description="Each query's right label: asks for `direction`")
+    gold: list[Index] | None = Field(
+        None, description="Each query's right label: asks for `direction`"
+    )
 
 
 class ScoreResponse(BaseModel):
-    logprobs: list[list[list[float]]] = Field(description="[prefixes, queries, labels], natural log")
-    direction: list[list[list[float]]] | None = Field(description="Robust logits are logprobs + eps * direction")
+    logprobs: list[list[list[float]]] = Field(
+        description="[prefixes, queries, labels], natural log"
+    )
+    direction: list[list[list[float]]] | None = Field(
+        description="Robust logits are logprobs + eps * direction"
+    )
     computed_tokens: int
     cached_tokens: int
 
@@ -53,7 +59,9 @@ async def score(body: ScoreRequest, request: Request, service: Served) -> JSONRe
 
     large = shape[0] * shape[1] * shape[2] > _QUICK_SCORES
     jobs = await (asyncio.to_thread(build) if large else service.prepare(request, build))
-    scores = service.engine.gather([await service.run(job) for job in jobs], shape, body.gold is not None)
+    scores = service.engine.gather(
+        [await service.run(job) for job in jobs], shape, body.gold is not None
+    )
     fields = vars(scores).items()
     return JSONResponse({k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in fields})
 
@@ -65,7 +73,9 @@ class Call(BaseModel):
 
 
 class LabelSet(BaseModel):
-    tokens: list[Annotated[list[TokenId], Field(min_length=1)]] = Field(min_length=1, max_length=_MOST_LABELS)
+    tokens: list[Annotated[list[TokenId], Field(min_length=1)]] = Field(
+        min_length=1, max_length=_MOST_LABELS
+    )
     skip: list[Index] = []
 
 
@@ -81,7 +91,9 @@ class TokensRequest(Body):
 def _job(body: TokensRequest, service: Service) -> Job:
     sets = []
     for each in body.label_sets:
-        fits = len(each.skip) == len(each.tokens) and all(map(int.__lt__, each.skip, map(len, each.tokens)))
+        fits = len(each.skip) == len(each.tokens) and all(
+            map(int.__lt__, each.skip, map(len, each.tokens))
+        )
         if each.skip and not fits:
             raise InputError("skip must leave each label at least one token")
         if max(map(len, each.tokens)) >= service.engine.info.context:
@@ -104,14 +116,19 @@ def _job(body: TokensRequest, service: Service) -> Job:
 
 
 def _plain(readings: Readings) -> dict[str, Any]:
-    arrays = {name: np.where(np.isfinite(a), a.astype(object), None).tolist() for name, a in readings.arrays.items()}
+    arrays = {
+        name: np.where(np.isfinite(a), a.astype(object), None).tolist()
+        for name, a in readings.arrays.items()
+    }
     return vars(readings) | {"arrays": arrays}
 
 
 @router.post("/score/tokens")
 async def score_tokens(body: TokensRequest, request: Request, service: Served) -> JSONResponse:
     """What `--engine URL` sends: calls as token ids, each with labels of its own."""
-    return JSONResponse(_plain(await service.run(await service.prepare(request, lambda: _job(body, service)))))
+    return JSONResponse(
+        _plain(await service.run(await service.prepare(request, lambda: _job(body, service))))
+    )
 
 
 @router.post("/cost/tokens")
@@ -133,5 +150,8 @@ def engine(service: Served) -> dict[str, Any]:
         "batch_tokens": service.engine.batch_tokens,
         "limits": asdict(limits),
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
-        "tokenizer_options": {**tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template},
+        "tokenizer_options": {
+            **tokenizer.special_tokens_map,
+            "chat_template": tokenizer.chat_template,
+        },
     }

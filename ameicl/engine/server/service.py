@@ -32,7 +32,9 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = r = CollectorRegistry()
         ProcessCollector(registry=r)
-        self.requests = Counter("ameicl_requests", "Requests answered", ["path", "status"], registry=r)
+        self.requests = Counter(
+            "ameicl_requests", "Requests answered", ["path", "status"], registry=r
+        )
         self.seconds = Histogram("ameicl_request_seconds", "Time to answer", ["path"], registry=r)
         self.queued = Gauge("ameicl_queued_requests", "Accepted and not yet answered", registry=r)
         self.batches = Counter("ameicl_batches", "Jobs given to the engine", registry=r)
@@ -65,11 +67,15 @@ class Service:
             (tokens, self.limits.request_tokens, "tokens"),
         ):
             if count > limit:
-                raise Refused(413, f"the request comes to {count:,} {what}, and the limit is {limit:,}")
+                raise Refused(
+                    413, f"the request comes to {count:,} {what}, and the limit is {limit:,}"
+                )
 
     def ids(self, tokens: Sequence[int]) -> Ids:
         if tokens and max(tokens) >= self.engine.info.vocab:
-            raise InputError(f"token id {max(tokens)} is beyond the vocabulary of {self.engine.info.vocab}")
+            raise InputError(
+                f"token id {max(tokens)} is beyond the vocabulary of {self.engine.info.vocab}"
+            )
         return pack(tokens)
 
     def check_texts(self, texts: Iterable[str]) -> None:
