@@ -8,7 +8,7 @@ from ameicl.valuation.utility import hits
 
 
 class Game:
-    """Each example shifts the labels' bias and the classes' separation; order and noise add more."""
+    """Each example shifts the labels' bias and the classes' separation, beside order and noise."""
 
     def __init__(
         self, size=200, classes=2, shots=4, seed=0, dev=100, shares=None, effect=1.0, separation=0.5

@@ -118,8 +118,9 @@ def test_direction_equals_autograd(kind):
     model, tokenizer = tiny_model(kind), tiny_tokenizer()
     got = HFEngine(tiny_model(kind), tokenizer).score([prefix], queries, labels, gold).direction[0]
     tokens = [tokenizer(label, add_special_tokens=False)["input_ids"][1] for label in labels]
+    states = []
     for query, answer, direction in zip(queries, gold, got, strict=True):
-        states = []
+        states.clear()
         with model.get_output_embeddings().register_forward_pre_hook(
             lambda _, x: states.append(x[0])
         ):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -70,7 +71,7 @@ def test_langchain(result, whole):
 def test_dspy(result, tmp_path, monkeypatch):
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     import dspy
-    from dspy.adapters.prompt import prompt_to_openai_messages
+    from dspy.adapters.base import prompt_to_openai_messages
 
     (path := tmp_path / "prompt.json").write_text(ameicl.export(result, "dspy"))
     predictor = dspy.Predict("my_text -> answer")
@@ -127,7 +128,8 @@ def test_the_report_in_chromium(result, tmp_path):
       by("order").value = "worst"; by("order").onchange(); found.push(first());
       by("search").value = {json.dumps(worst.text[-25:].upper())}; by("search").oninput();
       found.push(by("rows").rows.length, by("prompt").textContent, document.images.length);
-      document.title = encodeURIComponent(JSON.stringify([...found, document.querySelectorAll("svg").length]));
+      found.push(document.querySelectorAll("svg").length);
+      document.title = encodeURIComponent(JSON.stringify(found));
     </script>"""
     (path := tmp_path / "page.html").write_text(page.replace("</body>", f"{script}</body>"))
     flags = [
@@ -149,7 +151,5 @@ def test_the_report_in_chromium(result, tmp_path):
         text=True,
         timeout=120,
     )
-    from urllib.parse import unquote
-
     found = json.loads(unquote(re.search("<title>(.*?)</title>", dom.stdout)[1]))
     assert found == [25, worst.text, 1, result.prompt, 0, 3]

@@ -178,5 +178,5 @@ def test_offsets_come_only_with_a_bias():
 
 
 def test_valuation_does_not_import_torch():
-    code = "import sys, ameicl.valuation.adaptive, ameicl.valuation.paper; sys.exit('torch' in sys.modules)"
+    code = "from ameicl.valuation import adaptive, paper; import sys; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -103,7 +103,7 @@ class Arena:
         )
 
     def by_scores(self, scores: np.ndarray, **details: Any) -> Selection:
-        """The stable set and the single prompt that these scores give, with ties broken at random."""
+        """The stable set and the single prompt that these scores give. Ties fall at random."""
         ranks = np.lexsort((self.rng("ties").random(len(scores)), scores)).argsort()
         members = self.problem.by_class()
         subset = best_of_each_class(members, ranks, self.problem.stable_per_class)

@@ -58,7 +58,8 @@ def environment() -> dict[str, Any]:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
-    cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+    described = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    cpu = described.get("cpu_name") or platform.machine()
     return {
         "hardware": torch.cuda.get_device_name() if torch.cuda.is_available() else cpu,
         "cores": os.cpu_count(),

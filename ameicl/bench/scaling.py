@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def scaling(loads: Loads, repeats: int) -> list[dict[str, Any]]:
                 )
                 start = time.process_time()
                 seconds, scores = timed(
-                    lambda: engine.score(load.prefixes, load.queries, load.labels)
+                    partial(engine.score, load.prefixes, load.queries, load.labels)
                 )
                 if repeat >= 0:
                     rates.append(scores.computed_tokens / seconds)

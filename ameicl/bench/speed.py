@@ -115,7 +115,7 @@ def speed(
             check_agreement({name: result[1] for name, result in results.items()}, spec.dtype)
             return results
 
-        records = []
+        records: list[dict[str, Any]] = []
         for prompts, queries in shapes:
             turn(draw(min(prompts, 12), min(queries, 12)))  # warms up, and checks before timing
             turns = [turn(draw(prompts, queries)) for _ in range(repeats)]

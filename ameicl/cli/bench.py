@@ -110,7 +110,7 @@ def _sizes(arguments: Namespace) -> tuple["Sample", "Protocol"]:
 
     check_target(arguments.out, arguments.overwrite, [".json"])
     arguments.cache = arguments.cache or arguments.out.parent / "scores"
-    given = (_QUICK if arguments.quick else {}) | {
+    given: dict[str, Any] = (_QUICK if arguments.quick else {}) | {
         k: v for k, v in vars(arguments).items() if v is not None
     }
     sample = Sample(*(given.get(f"{split}_size") for split in ("pool", "dev", "test")))
@@ -137,7 +137,8 @@ def compare(arguments: Namespace) -> None:
     )
     repeats = [replace(first, seed=first.seed + n) for n in range(arguments.repeats)]
     tasks = [load_task(arguments.folder, settings, sample) for settings in repeats]
-    name, records = arguments.folder.resolve().name, []
+    name = arguments.folder.resolve().name
+    records: list[dict[str, Any]] = []
     with (
         options.engine_spec(arguments).opened() as engine,
         comparison.cached_scores(arguments.cache, engine) as store,
@@ -199,7 +200,7 @@ def cost(arguments: Namespace) -> None:
     }
     print(output.table(records, {"method": "", **columns, "projection": ""}))
     print(
-        f"Projections assume a {records[0]['throughput']} {records[0]['tokens_per_second']:,.0f} tokens/s."
+        "Projections assume a {throughput} {tokens_per_second:,.0f} tokens/s.".format(**records[0])
     )
 
 

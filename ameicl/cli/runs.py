@@ -140,11 +140,16 @@ def example(arguments: Namespace) -> None:
     from ameicl.run import pipeline
 
     arguments.model = arguments.model or EXAMPLE_MODEL
-    files = (options.EXAMPLE / f"{name}.csv" for name in ("train", "dev", "test"))
+    pool, dev, test = (options.EXAMPLE / f"{name}.csv" for name in ("train", "dev", "test"))
     template = "Ticket: {text}\nTeam:"
     print(
         pipeline.value(
-            *files, engine=options.engine_spec(arguments), out=arguments.out, template=template
+            pool,
+            dev,
+            test,
+            engine=options.engine_spec(arguments),
+            out=arguments.out,
+            template=template,
         )
     )
 
@@ -161,8 +166,8 @@ def evaluate(arguments: Namespace) -> None:
     found = use.evaluate(result, arguments.test, spec, arguments.prompts)
     print(
         f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
-        f"{figure(result, found['mean'])}, std {found['std']:.1f}, worst {figure(result, found['worst'])}. "
-        f"Chosen prompt: {figure(result, found['chosen'])}."
+        f"{figure(result, found['mean'])}, std {found['std']:.1f}, "
+        f"worst {figure(result, found['worst'])}. Chosen prompt: {figure(result, found['chosen'])}."
     )
     path = arguments.folder / "evaluations.jsonl"
     write_text(path, (path.read_text("utf-8") if path.exists() else "") + json.dumps(found) + "\n")

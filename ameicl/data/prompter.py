@@ -127,8 +127,8 @@ class Prompter:
             own = self.count(text)
             if own <= _FEWEST_TEXT_TOKENS or (name == "options" and self.task.multiple_choice):
                 raise InputError(
-                    f"row {example.row} needs more than the {tokens} tokens that the context window "
-                    "leaves for each example; use fewer shots or a shorter template"
+                    f"row {example.row} needs more than the {tokens} tokens that the context "
+                    "window leaves for each example; use fewer shots or a shorter template"
                 )
             others = len(example.fields) > 1
             share = max((own - size + tokens - 2) / own, 0.5 if others else 0.0)

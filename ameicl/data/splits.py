@@ -1,4 +1,4 @@
-"""From a pool and a dev file to the candidates and the dev set, with a count of what was left out."""
+"""From a pool and a dev file to candidates and a dev set, counting what was left out."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -92,7 +92,7 @@ def read_table(source: Source, role: str) -> Table:
 def _flatten(row: Any, number: int, depth: int = 0) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise InputError(f"record {number} is {type(row).__name__}, not an object with fields")
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, cell in row.items():
         if isinstance(cell, dict) and depth < _MOST_NESTING:
             flat |= {f"{key}.{k}": v for k, v in _flatten(cell, number, depth + 1).items()}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,8 @@ from typing import Any
 from ameicl.data.table import Table, cell_text, fold
 from ameicl.data.template import Template, own_template
 from ameicl.errors import InputError
+
+log = logging.getLogger("ameicl")
 
 MOST_CLASSES = 1000
 _TEXT_NAMES = (
@@ -83,6 +86,8 @@ class Task:
         """One for each record. Without `labelled`, labels are not read."""
         cells = {name: table.texts(column) for name, column in self.columns(table).items()}
         answers = self.answers(table) if labelled else [""] * len(table.records)
+        if self.text_column and "text" in cells and not table.find(self.text_column):
+            log.info("%s: the text is in the column %r", table.name, self.columns(table)["text"])
         choices = _options(table) if self.multiple_choice else None
         if self.multiple_choice and choices is None:
             raise InputError(f"{table.name} has no column of options; it has {table.listing}")
@@ -100,8 +105,8 @@ class Task:
                 answer = answer and _letter(answer, options, table, row)
             if answer and self.labels and _label_key(answer) not in known:
                 raise InputError(
-                    f"{table.name}, row {row}: the label {answer[:60]!r} has no example in the pool, "
-                    f"whose labels are {', '.join(self.labels[:12])}; --labels can map one to another"
+                    f"{table.name}, row {row}: the label {answer[:60]!r} has no example in the "
+                    f"pool, whose labels are {', '.join(self.labels[:12])}; --labels can map it"
                 )
             label = known.get(_label_key(answer), answer) or None
             examples.append(Example(row, fields, label, text, len(options)))

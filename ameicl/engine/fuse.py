@@ -91,7 +91,7 @@ def _same(original: Callable[..., Any], candidate: Callable[..., Any], *inputs: 
     )
 
 
-def _weight(module: nn.Module) -> Tensor | None:
+def _weight(module: Any) -> Tensor | None:
     """[outputs, inputs] of an ordinary linear layer."""
     if type(module) is Conv1D:
         return module.weight.T

@@ -161,7 +161,7 @@ class Readings:
         return self.arrays.get("direction")
 
     @staticmethod
-    def merge(parts: Sequence[tuple[Sequence[int], "Readings"]]) -> "Readings":
+    def merge(parts: Sequence[tuple[Sequence[int] | np.ndarray, "Readings"]]) -> "Readings":
         """Put together the readings of a job that was split, given each part's calls."""
         count = sum(len(calls) for calls, _ in parts)
         arrays = {}
@@ -170,7 +170,7 @@ class Readings:
             whole = np.full((count, *shape), -np.inf if name == "logprobs" else 0, first.dtype)
             for calls, part in parts:
                 block = part.arrays[name]
-                whole[(np.asarray(calls), *map(slice, block.shape[1:]))] = block
+                whole[..., : block.shape[1] if block.ndim > 1 else None][np.asarray(calls)] = block
             arrays[name] = whole
         return Readings(
             arrays,

@@ -37,7 +37,7 @@ def generation_cost(engine_cost: Callable[[Job], int], contexts: Sequence[Ids], 
 def generate(
     engine: Engine, contexts: Sequence[Ids], steps: int, stop: str | None
 ) -> tuple[list[str], int]:
-    """Greedy continuations, up to a special token, `stop` or `steps` tokens; and tokens computed."""
+    """Greedy continuations, up to a special token, `stop` or `steps` tokens; and their cost."""
     special = engine.encoder.special_ids
     written: list[list[int]] = [[] for _ in contexts]
     active, tokens = list(range(len(contexts))), 0

@@ -24,12 +24,16 @@ def fit_queries(
     prompter = scoring.prompter
     longest = max(prompter.count(prompter.prefix(prompt)) for prompt in prompts)
     room = scoring.engine.info.context - longest - length(prompter.encoder.bos)
-    room -= prompter.turn_tokens + scoring.answer_tokens + 2
-    # A byte is at most one token, so most texts need no counting.
-    fitted = [
-        e if len(prompter.body(e).encode()) < room else prompter.shortened(e, room)
-        for e in examples
-    ]
+    room -= prompter.turn_tokens + 2
+
+    def fit(example: Example) -> Example:
+        own = prompter.count(prompter.answer(example.label or ""))
+        tokens = room - max(own, scoring.answer_tokens)
+        # A byte is at most one token, so most texts need no counting.
+        short = len(prompter.body(example).encode()) < tokens
+        return example if short else prompter.shortened(example, tokens)
+
+    fitted = list(map(fit, examples))
     return fitted, sum(a is not b for a, b in zip(fitted, examples, strict=True))
 
 

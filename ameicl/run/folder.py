@@ -80,8 +80,8 @@ def claim(store: Store, name: str, identity: Mapping[str, Any], advice: str = ""
                     else f" ({earlier.get(key)!r}, not {identity[key]!r})"
                 )
                 raise InputError(
-                    f"the folder holds a run with another {key}{shown}; {advice}choose another --out, "
-                    "or pass --restart"
+                    f"the folder holds a run with another {key}{shown}; {advice}choose another "
+                    "--out, or pass --restart"
                 )
     elif earlier != identity:
         store.save(**{name: dict(identity)})

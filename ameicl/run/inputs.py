@@ -52,7 +52,7 @@ def read_inputs(
         np.random.default_rng([settings.seed, 1]),
         settings.pairing if settings.unlabelled else None,
     )
-    test_rows = test_table and task.examples(test_table)
+    test_rows = task.examples(test_table) if test_table else None
     if test_table and test_rows:
         usable(test_rows, test_table.name)
     return Inputs(splits, test_rows)

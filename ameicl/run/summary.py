@@ -42,7 +42,8 @@ def findings(result: "Result") -> list[str]:
                 f", random prompts {figure(result, part['random'])}" if "random" in part else ""
             )
             lines.append(
-                f"{split.title()} {name}: {figure(result, part['accuracy'])}{random} ({part['rows']:,} rows{remark})."
+                f"{split.title()} {name}: {figure(result, part['accuracy'])}{random} "
+                f"({part['rows']:,} rows{remark})."
             )
     test = about.get("test", {})
     if "accuracy_with_offsets" in test:
@@ -69,7 +70,7 @@ def findings(result: "Result") -> list[str]:
         lines.append(f"Test rows: {'; '.join(said)}.")
     if not result.task.labels and about["settings"]["metric"] is None:
         lines.append(
-            "Most answers differ, so they were read as free text; --metric accuracy makes them classes."
+            "Most answers differ, so they count as free text; --metric accuracy makes them classes."
         )
     return lines + list(about["notes"])
 

@@ -172,4 +172,4 @@ def _labelled(labels: Sequence[str], query: Example, logits: np.ndarray) -> dict
     possible = logits[: query.options or None]
     shares = np.pad(softmax(possible), (0, len(labels) - len(possible))).round(6).tolist()
     probabilities = {f"p_{label}": share for label, share in zip(labels, shares, strict=True)}
-    return {"prediction": labels[possible.argmax()], **probabilities}
+    return {"prediction": labels[int(possible.argmax())], **probabilities}

@@ -15,16 +15,13 @@ from ameicl.valuation.sampling import (
     balanced_prompts,
     covering_count,
     stratified_order,
-    with_others,
 )
 from ameicl.valuation.utility import default_eps
 
 # Shares of the tokens left when each stage starts, after those that cover the pool.
 _PILOT, _RACE, _SEARCH = 0.17, 0.32, 0.42
-_COVER = 0.28  # at most, unless the pool needs more
+_COVER = 0.33  # at most, unless the pool needs more
 _PANEL = 100
-_SEARCH_ANCHORS = 12
-_RACE_ANCHORS, _RACE_OTHERS = 3, 2  # queries for each prompt after the first round
 _FEWEST_PILOTS, _MOST_PILOTS = 6, 40
 _USEFUL_RACE = 240  # prompts
 _MOST_LOOKS = 24  # at one example in one round
@@ -63,10 +60,9 @@ def run(
         _pilot(problem, ledger, pilot_rng)
     design = Design(problem)
     response = fit_response(problem, ledger.trials[:1])
-    # With more classes, each call gives more numbers.
-    count = _SEARCH_ANCHORS if problem.classes <= 2 else _SEARCH_ANCHORS * 2 // 3
-    anchors = response.anchors(problem.query_tokens[response.panel], count)
-    _race(design, ledger, race_rng, unseen, anchors[: costs.ANCHORS])
+    count = 6 if problem.classes <= 2 else 4  # with more classes, each call gives more numbers
+    anchors = response.anchors(problem.query_tokens[response.panel], 2 * count)
+    _race(design, ledger, race_rng, unseen, anchors[:count])
     finalists = search_prompts(design, ledger, search_rng, anchors, ledger.left * _SEARCH)
     prompt, signal = run_heats(problem, ledger, heat_rng, *finalists)
     return Search(ledger.trials, prompt, signal)
@@ -112,12 +108,10 @@ def _race(
         count = covering_count(list(map(len, members)), problem.shots)
         prompts = balanced_prompts(rng, members, problem.shots, count)
         ledger.must_run("race", prompts, anchors[: max(fits, costs.FEWEST_ANCHORS)])
-    anchors = anchors[:_RACE_ANCHORS]
     response = fit_response(problem, ledger.trials)
     last = 1.6 * problem.stable_per_class
     rounds = 4 + max(0, round(np.log2(problem.size / 1000) / 2))
     each = problem.prompt_tokens + problem.query_tokens[anchors].sum()
-    each += _RACE_OTHERS * problem.query_tokens[response.panel].mean()
     affordable = ledger.left * _RACE / each
     # A race of few prompts learns little, and the search makes better use of those tokens.
     count = int(affordable * np.clip(affordable / _USEFUL_RACE, 0.5, 1) / rounds)
@@ -125,10 +119,9 @@ def _race(
     for per_class in np.geomspace(first, last, rounds).round().astype(int) if count else ():
         estimate = Estimate.fit(design, response, _random_trials(ledger.trials), updates=1)
         survivors = narrow([(1.0, estimate)], np.arange(problem.size), per_class)
-        prompts = min(count, _MOST_LOOKS * len(survivors) // problem.shots)
+        drawn = min(count, _MOST_LOOKS * len(survivors) // problem.shots)
         members = problem.by_class(survivors)
-        queries = with_others(rng, anchors, response.panel, _RACE_OTHERS, prompts)
-        ledger.run("race", balanced_prompts(rng, members, problem.shots, prompts), queries)
+        ledger.run("race", balanced_prompts(rng, members, problem.shots, drawn), anchors)
 
 
 def values(problem: Problem, search: Search, eps: float | None, weight: float) -> Values:

@@ -6,7 +6,6 @@ from ameicl.errors import InputError
 from ameicl.valuation.problem import Problem, Scorer, Stage, Trial
 from ameicl.valuation.sampling import covering_count
 
-ANCHORS = 5
 FEWEST_ANCHORS = 2
 _PAPER_PROMPTS = 1000
 _PANEL = 100

@@ -32,7 +32,7 @@ class Estimate:
         cls, design: Design, response: Response, trials: Sequence[Trial], updates: int = 2
     ) -> "Estimate":
         prompts = np.concatenate([trial.prompts for trial in trials])
-        factors = np.concatenate([response.infer(t.queries, t.logits)[0] for t in trials])
+        factors = np.concatenate([response.infer(t.queries[0], t.logits)[0] for t in trials])
         return cls(design.problem, response, fit_effects(design, prompts, factors, updates))
 
     @cached_property

@@ -40,7 +40,7 @@ class _Ranking:
     def of(cls, problem: Problem, response: Response, trials: Sequence[Trial]) -> "_Ranking":
         rows = []
         for trial in sorted(trials, key=lambda trial: -trial.queries.shape[1]):
-            factors, covariance = response.infer(trial.queries, trial.logits)
+            factors, covariance = response.infer(trial.queries[0], trial.logits)
             whole = trial.queries.shape[1] == len(response.panel)
             utility = response.utility(factors, response.variance(covariance), blur=True)
             if whole:

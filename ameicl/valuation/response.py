@@ -58,20 +58,17 @@ class Response:
         )
         return cls(panel, gold, mean, basis, noise)
 
-    def _seen(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For rows of panel positions: loadings in units of noise, and the factors' covariance."""
-        scaled = self.basis[:, at] / np.sqrt(self.noise[at])[..., None]
-        seen = np.moveaxis(scaled, 0, 1).reshape(len(at), len(self.basis), scaled[0, 0].size)
-        return seen, np.linalg.inv(np.eye(len(self.basis)) + seen @ seen.mT)
+    def _covariance(self, at: np.ndarray) -> np.ndarray:
+        """Of the factors, once the queries at these places of the panel have been seen."""
+        seen = self.basis[:, at] / np.sqrt(self.noise[at])[:, None]
+        return np.linalg.inv(np.eye(len(seen)) + np.tensordot(seen, seen, ((1, 2), (1, 2))))
 
     def infer(self, queries: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Factors [prompts, factors] and their mean covariance, from each prompt's logits on its
-        row of `queries`."""
+        """Factors [prompts, factors] and their covariance, from logits on the same `queries`."""
         at = np.searchsorted(self.panel, queries)
-        seen, covariance = self._seen(at[:1] if (at == at[0]).all() else at)
-        deviation = (_centre(logits) - self.mean[at]) / np.sqrt(self.noise[at])[..., None]
-        factors = covariance @ (seen @ deviation.reshape(len(at), -1, 1))
-        return factors[..., 0], covariance.mean(axis=0)
+        scaled = (_centre(logits) - self.mean[at]) / self.noise[at, None]
+        covariance = self._covariance(at)
+        return np.tensordot(scaled, self.basis[:, at], ((1, 2), (1, 2))) @ covariance, covariance
 
     def anchors(self, tokens: np.ndarray, count: int) -> np.ndarray:
         """The queries that tell most about the whole panel for their `tokens`, best first."""
@@ -81,7 +78,7 @@ class Response:
         noise = self.noise[:, None, None] * np.eye(loadings.shape[-1])
         chosen = np.zeros(0, int)
         for _ in range(min(count, len(self.panel))):
-            linked = self._seen(chosen[None])[1] @ loadings
+            linked = self._covariance(chosen) @ loadings
             explained = np.linalg.solve(loadings.mT @ linked + noise, linked.mT @ weight @ linked)
             gain = np.trace(explained, axis1=1, axis2=2) / tokens
             gain[chosen] = -np.inf

@@ -59,17 +59,6 @@ def distinct_prompts(
     return drawn[np.sort(np.unique(drawn, axis=0, return_index=True)[1])[:count]]
 
 
-def with_others(
-    rng: np.random.Generator, anchors: np.ndarray, panel: np.ndarray, others: int, count: int
-) -> np.ndarray:
-    """Rows of queries: the anchors, and some others of the panel in turn. On anchors alone, a
-    search would learn to please those few queries."""
-    rest = np.setdiff1d(panel, anchors)
-    others = min(others, len(rest))
-    dealt = _deal(rng, rest, np.full(count, others)).reshape(count, others)
-    return np.hstack([np.tile(anchors, (count, 1)), dealt])
-
-
 def stratified_order(
     rng: np.random.Generator, labels: np.ndarray, shares: np.ndarray | None = None
 ) -> np.ndarray:

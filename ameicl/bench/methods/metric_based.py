@@ -16,24 +16,21 @@ _NO_LABEL = Labels.of_tokens([0])
 
 def embeddings(arena: Arena, examples: Sequence[Example]) -> np.ndarray:
     """The unit-length mean of the last hidden states over each untemplated text."""
-    encoder, vectors = arena.bench.prompter.encoder, []
+    encoder = arena.bench.prompter.encoder
     most = (arena.scoring.engine.info.context - 1) * WIDTH
-    for start in range(0, len(examples), _TEXTS_AT_ONCE):
-        texts = [
-            encoder.start(encoder.encode(" ".join(e.fields.values())))
-            for e in examples[start : start + _TEXTS_AT_ONCE]
-        ]
+
+    def sums(some: Sequence[Example]) -> np.ndarray:
         # A mean over the part that fits the context window stands for a longer text.
-        texts = [ids[:most] for ids in texts]
+        texts = [encoder.start(encoder.encode(" ".join(e.fields.values())))[:most] for e in some]
         contexts = [ids[: (at + 1) * WIDTH] for ids in texts for at in range(length(ids))]
         starts = np.cumsum([0, *map(length, texts[:-1])])
         job = Job(contexts, [_NO_LABEL] * len(contexts), normalize=False, hidden=True)
-        vectors.append(
-            arena.scoring.derive(
-                job, len(texts), lambda r: np.add.reduceat(r.arrays["hidden"], starts)
-            )
+        return arena.scoring.derive(
+            job, len(some), lambda r: np.add.reduceat(r.arrays["hidden"], starts)
         )
-    stacked = np.concatenate(vectors)
+
+    batches = range(0, len(examples), _TEXTS_AT_ONCE)
+    stacked = np.concatenate([sums(examples[at : at + _TEXTS_AT_ONCE]) for at in batches])
     return np.asarray(stacked / np.linalg.norm(stacked, axis=1, keepdims=True))
 
 

@@ -117,7 +117,7 @@ def _job(body: TokensRequest, service: Service) -> Job:
 
 def _plain(readings: Readings) -> dict[str, Any]:
     arrays = {
-        name: np.where(np.isfinite(a), a.astype(object), None).tolist()
+        name: np.where(np.isfinite(a), a.astype(object), np.array(None)).tolist()
         for name, a in readings.arrays.items()
     }
     return vars(readings) | {"arrays": arrays}
