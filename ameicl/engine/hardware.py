@@ -44,7 +44,8 @@ def placement(device: str, gpus: int) -> dict[str, Any]:
 def keep_freed_memory() -> None:
     """Stop glibc from unmapping each layer's activations, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 512 << 20)
+        libc.mallopt(top_pad, 64 << 20)  # the same, for the heaps of other threads

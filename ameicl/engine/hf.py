@@ -22,7 +22,7 @@ from ameicl.engine.unpacked import UnpackedPath
 from ameicl.errors import EngineError, InputError
 from ameicl.kernels import REFERENCE, triton_kernels
 
-_CPU_PASS_TOKENS = 2048
+_CPU_PASS_TOKENS = 1024
 _GPU_PASS_TOKENS = 16384
 _FEWEST_PASS_TOKENS = 64
 
@@ -61,7 +61,7 @@ class HFEngine(Engine):
         if on_cpu:
             hardware.keep_freed_memory()
         pass_tokens = pass_tokens or (_CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS)
-        self.batch_tokens = 8 * pass_tokens
+        self.batch_tokens = 16 * pass_tokens
         self._gram = lru_cache(4)(
             lambda labels: trunk.head.gram(upload(np.array(labels), trunk.head.weight.device))
         )

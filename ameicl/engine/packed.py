@@ -7,6 +7,9 @@ the keys and values of its first node's ancestors, so memory does not grow with 
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from threading import Semaphore
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ameicl.engine.job import Ids, length
+from ameicl.engine.lanes import Lanes
 from ameicl.engine.prefix_map import PrefixMap
 from ameicl.engine.trie import Trie
 from ameicl.engine.trunk import Trunk, upload
@@ -24,6 +28,9 @@ from ameicl.kernels.attention import TILE, TreeLayout
 ATTENTION = "ameicl_tree"
 # Cached nodes in one pass, as a multiple of the computed ones.
 _CACHED_SHARE = 8
+_FEWEST_LANE_TOKENS = 128
+_ROW_STEP = 32
+_PASSES_PER_LANE = 4  # before the head gets its turn, on all threads
 
 KV = list[Tensor]  # keys and values in turn, layer by layer, each [tokens, kv heads, dim]
 
@@ -42,6 +49,8 @@ class Pass:
     past: list[tuple[KV, slice]]  # fills the slots before the rows
     save: list[Tensor]  # groups of slots to keep
     saved: list[KV]
+    after: Semaphore | None  # the `layers_saved` of the pass that `past` is still coming from
+    layers_saved: Semaphore = field(default_factory=lambda: Semaphore(0))
     windows: list[int | None] = field(default_factory=list)  # of each layer so far
 
 
@@ -66,12 +75,15 @@ def _attend(
         raise CannotPack("the model builds its own attention mask")
     if unknown := [name for name, given in others.items() if isinstance(given, Tensor)]:
         raise CannotPack(f"its attention takes {', '.join(unknown)}")
+    if state.after is not None:
+        state.after.acquire()
     both = []
     for index, new in enumerate((key, value), start=2 * len(state.windows)):
         parts = [kv[index][span] for kv, span in state.past]
         both.append(torch.cat([*parts, new[0].transpose(0, 1)]))
         for slots, kept in zip(state.save, state.saved, strict=True):
             kept.append(both[-1].index_select(0, slots.to(new.device)))
+    state.layers_saved.release()
     state.windows.append(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     layout = state.layout.to(query.device)
@@ -87,6 +99,7 @@ class PackedPath:
         self.trunk = trunk
         self.kernels = kernels
         self.pass_tokens = pass_tokens
+        self.lanes = Lanes(trunk.device)
         self.cache: PrefixMap[KV] = PrefixMap(cache_bytes)
         self.windows: list[int | None] = []  # each layer's, as seen in the last pass
 
@@ -102,6 +115,19 @@ class PackedPath:
     ) -> Iterator[tuple[Tensor, int]]:
         """Yield the states of the `wanted` nodes (ascending) in parts, each with its tokens."""
         self.trunk.use_attention(ATTENTION)
+        passes = self._passes(trie, wanted, keep)
+        at_once = 1 if self.lanes.count == 1 else self.lanes.count * _PASSES_PER_LANE
+        while some := list(islice(passes, at_once)):
+            states = self.lanes.run([partial(self._forward, trie, *each[:2]) for each in some])
+            for hidden, (rows, state, kept) in zip(states, some, strict=True):
+                for ids, kv in zip(kept, state.saved, strict=False):
+                    self.cache.put(ids, kv, sum(tensor.nbytes for tensor in kv))
+                yield hidden, len(rows)
+
+    def _passes(
+        self, trie: Trie, wanted: np.ndarray, keep: Sequence[Ids]
+    ) -> Iterator[tuple[np.ndarray, Pass, list[Ids]]]:
+        """Each pass, with the nodes that it computes and the prefixes that it saves."""
         is_wanted = np.zeros(len(trie), bool)
         is_wanted[wanted] = True
         hits = self._hits(trie, is_wanted)
@@ -111,6 +137,7 @@ class PackedPath:
         to_keep = self._ends(trie, keep)
         slot = np.zeros(len(trie), np.int64)
         carried: list[tuple[KV, slice]] = []
+        after = None
         for lo, hi in self._spans(computed):
             span = np.arange(lo, hi)
             rows = span[computed[lo:hi]]
@@ -133,32 +160,33 @@ class PackedPath:
                 past,
                 [upload(slot[path], device) for path in save],
                 [[] for _ in save],
+                after,
             )
-            hidden = self._forward(trie.tokens[rows], trie.depth[rows], state)
-            for (ids, _), kv in zip(kept, state.saved, strict=False):
-                self.cache.put(ids, kv, sum(tensor.nbytes for tensor in kv))
+            after = state.layers_saved
             carried = [(kv, slice(None)) for kv in state.saved[len(kept) :]]
-            yield hidden, len(rows)
+            yield rows, state, [ids for ids, _ in kept]
 
-    def _forward(self, tokens: np.ndarray, positions: np.ndarray, state: Pass) -> Tensor:
+    def _forward(self, trie: Trie, rows: np.ndarray, state: Pass) -> Tensor:
         reset = current_pass.set(state)
         try:
             hidden = self.trunk(
-                upload(tokens[None], self.trunk.device),
-                position_ids=upload(positions[None], self.trunk.device),
+                upload(trie.tokens[rows][None], self.trunk.device),
+                position_ids=upload(trie.depth[rows][None], self.trunk.device),
                 use_cache=False,
             )[0][0]
         finally:
             current_pass.reset(reset)
+            state.layers_saved.release(1 << 10)  # if this pass failed, the next must not wait
         self.windows = state.windows
         return hidden[state.scored.to(hidden.device)]
 
     def _spans(self, computed: np.ndarray) -> Iterator[tuple[int, int]]:
         """Cut the nodes into passes of equal size, each ending on a computed node."""
         rows = np.flatnonzero(computed)
-        passes = -(-len(rows) // self.pass_tokens)
+        lanes = self.lanes.count if len(rows) >= self.lanes.count * _FEWEST_LANE_TOKENS else 1
+        passes = -(-len(rows) // (self.pass_tokens * lanes)) * lanes
         # oneDNN builds kernels for each number of rows, so sizes come in steps.
-        size = min(-(-len(rows) // passes // TILE) * TILE + TILE, self.pass_tokens)
+        size = min(-(-len(rows) // (passes * _ROW_STEP)) * _ROW_STEP, self.pass_tokens)
         lo = done = 0
         while done < len(rows):
             fits = np.searchsorted(rows, lo + _CACHED_SHARE * self.pass_tokens)

@@ -1,5 +1,6 @@
 """A transformers model cut in two: the trunk, which gives hidden states, and the head's weights."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,17 @@ def upload(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.i
     return tensor.to(device)
 
 
+_captured: ContextVar[list[Tensor] | None] = ContextVar("captured", default=None)
+
+
+def _capture(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+    """Inside `Trunk.__call__`, take the head's input and leave it no rows to work on."""
+    if (captured := _captured.get()) is None:
+        return None
+    captured.append(inputs[0])
+    return inputs[0][:, :0]
+
+
 class Trunk:
     """Runs the model's own forward pass up to the head's input, whatever comes before that."""
 
@@ -32,6 +44,7 @@ class Trunk:
         self._output = model.get_output_embeddings()
         if not isinstance(self._output, nn.Linear):
             raise InputError(f"{type(model).__name__} has no linear output head")
+        self._output.register_forward_pre_hook(_capture)
         scale = getattr(self.config, "logit_scale", None) or 1.0
         self.head = HeadWeights(
             self._output.weight.detach(),
@@ -48,12 +61,10 @@ class Trunk:
 
     def __call__(self, tokens: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
         """Hidden states [batch, tokens, size] and the model's output, whose logits are empty."""
-        captured = []
-
-        def capture(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            captured.append(inputs[0])
-            return inputs[0][:, :0]
-
-        with self._output.register_forward_pre_hook(capture):
+        captured: list[Tensor] = []
+        reset = _captured.set(captured)
+        try:
             output = self.model(input_ids=tokens, **arguments)
+        finally:
+            _captured.reset(reset)
         return captured[0], output
