@@ -131,7 +131,7 @@ def test_odd_rows_are_counted_and_rows_keep_their_numbers():
         ("b", ""),
         ("c", "yes"),
         ("c", "no"),
-        ("d", "NO"),
+        ("d", "NO."),
         ("e", "no"),
         ("f", "yes"),
     ]

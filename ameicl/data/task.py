@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -177,7 +178,9 @@ def infer_task(
 
 
 def _label_key(label: str) -> str:
-    return " ".join(label.split()).casefold()
+    """Equal for labels that differ in case, space, character width or a final full stop."""
+    key = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
+    return key.removesuffix(".") if key[-2:-1].isalpha() else key
 
 
 def _check_unicode(text: str, table: Table, row: int) -> None:

@@ -80,7 +80,9 @@ def value(
                 key: getattr(loaded.info, key) for key in ("model", "revision", "dtype")
             }
             folder.claim(store, "model", model_identity)
-            notes = _label_mass_notes(bench)
+            notes = _rare_label_notes(bench) + _label_mass_notes(bench)
+            for note in notes:
+                log.warning(note)
             try:
                 experiment = run_experiment(bench, settings, prior.trials, progress)
             except BudgetTooSmall:
@@ -129,6 +131,18 @@ def _claim_data(
     folder.claim(store, "budget", {"budget": settings.budget})
 
 
+def _rare_label_notes(bench: Workbench) -> list[str]:
+    """A misspelt label is a class of its own, and would take a place in every prompt."""
+    sizes = [len(members) for members in bench.problem.by_class()]
+    rare = [label for label, n in zip(bench.task.labels, sizes, strict=False) if n == 1]
+    if not rare or max(sizes) < 5:
+        return []
+    names = ", ".join(map(repr, rare[:5]))
+    return [
+        f"Labels with a single example: {names}. If one is a typing error, map it with --labels."
+    ]
+
+
 def _label_mass_notes(bench: Workbench) -> list[str]:
     """Before the long work, check that the model considers the labels at all."""
     if not bench.task.labels:
@@ -145,7 +159,6 @@ def _label_mass_notes(bench: Workbench) -> list[str]:
         "cue such as 'Answer:', name the labels in --instruction, or map them to common words "
         "with --labels."
     )
-    log.warning(note)
     return [note]
 
 

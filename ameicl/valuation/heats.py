@@ -5,13 +5,13 @@ whether there was anything to find.
 """
 
 import numpy as np
-from scipy.stats import t as student
+from scipy.stats import norm
 
 from ameicl.valuation.budget import Ledger
-from ameicl.valuation.problem import Problem
+from ameicl.valuation.problem import Problem, Trial
 from ameicl.valuation.prompt_search import varied
 from ameicl.valuation.sampling import balanced_prompts, stratified_order
-from ameicl.valuation.utility import hits, smooth_utility
+from ameicl.valuation.utility import evidence, hits, smooth_utility
 
 _ENTRANTS = (12, 6, 3)
 _FALSE_SIGNAL = 0.02
@@ -67,7 +67,7 @@ def run_heats(
         score = used * smooth_utility(logits, problem.gold[fresh[:used]])
         order = np.argsort(-(score + _PANEL_WEIGHT * len(panel) * panel_score), kind="stable")
         entrants, logits, panel_score = entrants[order], logits[order], panel_score[order]
-    return entrants[0], exceeds_luck(np.array(gains))
+    return entrants[0], _has_signal(problem, ledger.trials, np.array(gains))
 
 
 def _random_hits(
@@ -82,9 +82,12 @@ def _random_hits(
     return np.zeros(0) if trial is None else hits(trial.logits, problem.gold[trial.queries]).ravel()
 
 
-def exceeds_luck(gains: np.ndarray, level: float = _FALSE_SIGNAL) -> bool:
-    """A one-sided t-test of paired gains, one for each query."""
-    if len(gains) < 2:
-        return False
-    error = gains.std(ddof=1) / np.sqrt(len(gains))
-    return bool(gains.mean() > student.isf(level, len(gains) - 1) * error + 1e-12)
+def _has_signal(problem: Problem, trials: list[Trial], fresh_gains: np.ndarray) -> bool:
+    """Gains on fresh queries count in full. A gain on the panel, where prompts were selected,
+    counts only as far as it exceeds what the luckiest of all scored prompts would show."""
+    gold = problem.gold[trials[0].queries[0]]
+    random = hits(trials[0].logits, gold).mean(axis=0)
+    checked = [row for t in trials if t.stage == "panel" for row in hits(t.logits, gold)]
+    luck = np.sqrt(2 * np.log(sum(len(trial.prompts) for trial in trials)))
+    on_panel = max((evidence(row - random) for row in checked), default=0.0)
+    return bool(evidence(fresh_gains) + max(on_panel - luck, 0) > norm.isf(_FALSE_SIGNAL))

@@ -4,10 +4,10 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from ameicl.valuation.heats import exceeds_luck
-from ameicl.valuation.utility import hits
+from ameicl.valuation.utility import evidence, hits
 
 _FOLDS = 5
+_ENOUGH_EVIDENCE = 1.645  # the 5% level
 
 
 def _fit(logits: np.ndarray, gold: np.ndarray) -> np.ndarray:
@@ -38,4 +38,4 @@ def helpful_offsets(logits: np.ndarray, gold: np.ndarray) -> np.ndarray | None:
     fold = np.random.default_rng(0).permutation(len(gold)) % _FOLDS
     offsets = np.array([_fit(logits[fold != k], gold[fold != k]) for k in range(_FOLDS)])
     gains = hits(logits + offsets[fold], gold) - hits(logits, gold)
-    return _fit(logits, gold) if exceeds_luck(gains, 0.05) else None
+    return _fit(logits, gold) if evidence(gains) > _ENOUGH_EVIDENCE else None

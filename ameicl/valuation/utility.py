@@ -6,6 +6,8 @@ With one class (free-text answers) a call's only score is its utility.
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.stats import norm
+from scipy.stats import t as student
 
 from ameicl.valuation.problem import Trial
 
@@ -41,6 +43,15 @@ def smooth_utility(
     spread = centred.var(axis=-2).sum(axis=-1, keepdims=True) / max(classes - 1, 1)
     # Among many classes the winning margin is far smaller than the spread of all logits.
     return expected_utility(logits, gold, variance + (_BLUR * 2 / max(classes, 2)) ** 2 * spread)
+
+
+def evidence(gains: np.ndarray) -> float:
+    """A one-sided t-test of paired gains, one for each query, as a standard normal score."""
+    if len(gains) < 2 or not gains.any():
+        return 0.0
+    # A few equal gains are weak evidence, not a spread of zero, so a gain of 0 is counted too.
+    error = np.append(gains, 0).std(ddof=1) / np.sqrt(len(gains))
+    return float(norm.isf(student.sf(gains.mean() / error, len(gains) - 1)).clip(-8, 8))
 
 
 def default_eps(trials: Sequence[Trial], gold: np.ndarray) -> float:
