@@ -3,13 +3,19 @@ import os
 
 import pytest
 import torch
-from hypothesis import settings
 from support import EXAMPLE, tiny_model, tiny_tokenizer
 
 import ameicl
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+    )
+    settings.load_profile("seeded")
+else:  # `pytest -m gpu` must work on a GPU machine that has only pytest
+    collect_ignore = ["test_data.py", "test_encoding.py", "test_engine.py", "test_valuation.py"]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

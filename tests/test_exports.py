@@ -48,9 +48,8 @@ def test_messages(result):
     from openai.types.chat import ChatCompletionMessageParam
     from pydantic import TypeAdapter
 
-    system, *turns = TypeAdapter(list[ChatCompletionMessageParam]).validate_json(
-        ameicl.export(result, "messages")
-    )
+    system, *turns = json.loads(ameicl.export(result, "messages"))
+    TypeAdapter(list[ChatCompletionMessageParam]).validate_python([system, *turns])
     shown = "".join(
         f"{q['content']} {a['content']}\n" for q, a in zip(turns[::2], turns[1::2], strict=True)
     )

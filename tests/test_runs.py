@@ -388,3 +388,19 @@ def test_remote_code_runs_only_on_request(tiny_folder, tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys, ameicl.cli.main as m; m.build_parser(); sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "stored", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name
+)
+def test_every_stored_format_opens(stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "run")
+    result = ameicl.Result.load(folder)
+    assert (len(result.values), len(result.demonstrations)) == (12, 3)
+    assert ameicl.export(result, "text") == result.prompt + "Text: {text}\nLabel:"
+    assert result.demonstrations[0].text in ameicl.report(result)
+    assert len(ameicl.predict(result, example_rows("test")[:3]).records) == 3
+    options = {"model": "distilbert/distilgpt2", "dtype": "float32", "out": folder, "update": True}
+    updated = ameicl.value(example_rows()[:13], example_rows("dev")[:6], **options)
+    assert updated.values.value.notna().all()
+    assert updated.about["dev"]["random_prompts"] == result.about["dev"]["random_prompts"]

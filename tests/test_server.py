@@ -131,9 +131,9 @@ def test_lm_eval_gets_what_its_own_model_gives(
     theirs = evaluate("hf", pretrained=tiny_folder, dtype="float32", add_bos_token=False)
     assert ours[0] == theirs[0]
     np.testing.assert_allclose(ours[1], theirs[1], atol=1e-3)
-    assert computed(client) - before < 4 * len(
-        tiny_tokenizer()(tiny_run.prompt)["input_ids"]
-    )  # for 21 prompts
+    texts = [tiny_run.prompt, *(f"Text: {row['text']}\nLabel: a b c" for row in rows)]
+    each_once = sum(map(len, tiny_tokenizer()(texts)["input_ids"]))
+    assert computed(client) - before < 1.25 * each_once
 
 
 def test_concurrent_requests_share_batches_and_fail_alone(client, tiny_engine, log):

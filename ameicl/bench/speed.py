@@ -21,9 +21,9 @@ from ameicl.bench.loads import Load, Loads
 from ameicl.bench.measure import flops_per_token, matmul_gflops, peak_memory_gb, timed
 from ameicl.bench.plain import plain_loop
 from ameicl.engine import hardware
-from ameicl.engine.checkpoint import loading
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.factory import EngineSpec
+from ameicl.engine.hf import load_model
 from ameicl.engine.job import Job, Readings
 from ameicl.engine.packed import PackedPath
 from ameicl.engine.readout import Readout
@@ -45,13 +45,7 @@ def _start(name: str, spec: EngineSpec) -> None:
     global _peer
     hardware.keep_freed_memory()  # for every peer alike
     if name == "plain":
-        with loading(spec.checkpoint.name):
-            model = AutoModelForCausalLM.from_pretrained(
-                spec.checkpoint.name,
-                dtype=hardware.DTYPES[spec.dtype],
-                **hardware.placement(str(spec.device), 1),
-                **spec.checkpoint.options,
-            )
+        model = load_model(spec.checkpoint, spec.dtype, str(spec.device))
         _peer = lambda load, job: plain_loop(model, job)  # noqa: E731
         return
     options: dict[str, Any] = {"packed": name != "ameicl-unpacked"}
@@ -92,7 +86,7 @@ def speed(
     """One record for each shape and peer. `draw(prompts, queries)` must give fresh prefixes."""
     if unknown := set(peers) - set(PEERS):
         raise InputError(f"unknown peer {unknown.pop()!r}; choose from {', '.join(PEERS)}")
-    device = spec.device or hardware.default_device()
+    device = hardware.resolve_device(spec.device)
     spec = replace(spec, device=device, dtype=hardware.resolve_dtype(spec.dtype, device))
     encoder = Encoder(spec.checkpoint.tokenizer)
     with torch.device("meta"):

@@ -20,7 +20,7 @@ from ameicl.errors import InputError
 _MARK = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
 # Matched on reversed text: the last word, with the white space on both sides of it.
 _LAST_WORD = re.compile(r"\s*\S*\s*")
-_CACHED_PIECES = 1 << 16
+_CACHED_PIECES = 1 << 14
 _CACHED_CHARACTERS = 4096
 _SEAM_PROBE = (
     ("It is one of the", "A: 12 yes\n", "so, b.\n\n", "x  y ", "in 1234"),

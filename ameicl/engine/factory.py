@@ -88,7 +88,7 @@ class EngineSpec:
         from ameicl.engine import hardware, vllm_local
         from ameicl.engine.hf import HFEngine
 
-        device = self.device or hardware.default_device()
+        device = hardware.resolve_device(self.device)
         dtype = hardware.resolve_dtype(self.dtype, device)
         automatic = self.engine == "auto" and device == "cuda"
         if self.engine == "vllm" or (automatic and vllm_local.is_suitable(self.checkpoint)):

@@ -11,7 +11,15 @@ from ameicl.errors import InputError
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def default_device() -> str:
+def resolve_device(device: str | None) -> str:
+    """None is the best device present."""
+    best = _best_device()
+    if device is not None and device != "cpu" and device.partition(":")[0] != best:
+        raise InputError(f"the device {device!r} is not available; choose from {best} and cpu")
+    return device or best
+
+
+def _best_device() -> str:
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"
@@ -31,10 +39,8 @@ def resolve_dtype(dtype: str, device: str) -> str:
     return "float16"
 
 
-def placement(device: str, gpus: int) -> dict[str, Any]:
-    """Arguments of `from_pretrained` that put a model on one device, or over several GPUs."""
-    if gpus == 1:
-        return {} if device == "cpu" else {"device_map": device}
+def spread_over(gpus: int) -> dict[str, Any]:
+    """Arguments of `from_pretrained` that put a model on several GPUs."""
     if gpus > torch.cuda.device_count():
         raise InputError(f"{gpus} GPUs were asked for, but {torch.cuda.device_count()} are visible")
     free = {gpu: int(0.85 * torch.cuda.mem_get_info(gpu)[0]) for gpu in range(gpus)}

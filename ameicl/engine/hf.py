@@ -27,6 +27,23 @@ _GPU_PASS_TOKENS = 16384
 _FEWEST_PASS_TOKENS = 64
 
 
+def load_model(checkpoint: Checkpoint, dtype: str, device: str, gpus: int = 1) -> Any:
+    with loading(checkpoint.name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.name,
+            dtype=hardware.DTYPES[dtype],
+            output_loading_info=True,
+            **(hardware.spread_over(gpus) if gpus > 1 else {}),
+            **checkpoint.options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{checkpoint.name} lacks weights of a causal model: {missing[0]}")
+    try:
+        return model if gpus > 1 else model.to(device)
+    except torch.OutOfMemoryError:
+        raise EngineError(f"{checkpoint.name} does not fit one device; see --gpus") from None
+
+
 class _NoExactPath(EngineError):
     pass
 
@@ -77,17 +94,7 @@ class HFEngine(Engine):
     def load(
         cls, checkpoint: Checkpoint, dtype: str, device: str, gpus: int = 1, **options: Any
     ) -> "HFEngine":
-        placement = hardware.placement(device, gpus)
-        with loading(checkpoint.name):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                checkpoint.name,
-                dtype=hardware.DTYPES[dtype],
-                output_loading_info=True,
-                **placement,
-                **checkpoint.options,
-            )
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{checkpoint.name} lacks weights of a causal model: {missing[0]}")
+        model = load_model(checkpoint, dtype, device, gpus)
         try:
             return cls(model, checkpoint.tokenizer, checkpoint.info(dtype), **options)
         except _NoExactPath:  # such as a model that reads a swapped layer's weights itself

@@ -18,8 +18,8 @@ class Lanes:
     """Runs work in order, on one lane if the device or the thread count does not suit two."""
 
     def __init__(self, device: torch.device) -> None:
-        threads = torch.get_num_threads()
-        self.count = 2 if device.type == "cpu" and threads % 2 == 0 else 1
+        self._threads = threads = torch.get_num_threads()
+        self._suitable = device.type == "cpu" and threads % 2 == 0
         self._pool = ThreadPoolExecutor(self.count, "lane")
         if self.count > 1:
             together = threading.Barrier(self.count)
@@ -27,10 +27,15 @@ class Lanes:
             def take_share(lane: int) -> None:
                 torch.get_num_threads()  # a thread's first call would undo a setting made before
                 together.wait()
-                torch.set_num_threads(threads // self.count)
+                torch.set_num_threads(threads // 2)
 
             list(self._pool.map(take_share, range(self.count)))
             torch.set_num_threads(threads)  # it is also the default for threads that start later
+
+    @property
+    def count(self) -> int:
+        """A thread count that is set later is obeyed too, on one lane."""
+        return 2 if self._suitable and torch.get_num_threads() == self._threads else 1
 
     def run(self, work: Sequence[Callable[[], T]]) -> list[T]:
         """A piece of work may wait for the one before it."""

@@ -53,7 +53,7 @@ def planned_tokens(
         return settings.budget
     problem = bench.problem
     if settings.method == "adaptive":
-        return budget.default_budget(problem, adaptive.unseen_examples(problem, prior))
+        return budget.default_budget(problem, adaptive.unseen_examples(problem, prior), prior)
     _, _, prompts = paper.draw(problem, _rng(settings).spawn(1)[0], variant)
     dev = np.arange(problem.dev)
     return sum(bench.cost(each, np.tile(dev, (len(each), 1))) for each in prompts)

@@ -1,5 +1,7 @@
 """What the methods cost, and the ledger that keeps a run inside its budget."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ameicl.errors import InputError
@@ -53,12 +55,16 @@ def least_budget(problem: Problem, unseen: np.ndarray) -> int:
     return int(np.ceil((1.1 * cover + rest * reference_tokens(problem)) / 100) * 100)
 
 
-def default_budget(problem: Problem, unseen: np.ndarray) -> int:
+def default_budget(problem: Problem, unseen: np.ndarray, prior: Sequence[Trial] = ()) -> int:
     """The reference, tapering for long texts; more only if the pool is too large for that."""
     reference = reference_tokens(problem)
     usual = min(reference, max(_ENOUGH, reference / 2))
-    if len(unseen) < problem.size:  # an update
-        usual /= 4
+    if prior:  # an update, which follows a run that may not have needed its whole budget
+        sizes = (
+            len(t.prompts) * problem.prompt_tokens + problem.query_tokens[t.queries].sum()
+            for t in prior
+        )
+        usual = min(usual, sum(sizes)) / 4
     cover = cover_tokens(problem, unseen, FEWEST_ANCHORS * _call_tokens(problem))
     return int(max(usual, least_budget(problem, unseen) + cover))
 
