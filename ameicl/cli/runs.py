@@ -131,8 +131,9 @@ def value(arguments: Namespace) -> None:
         raise InputError("name the run folder with --out")
     else:
         files = (arguments.pool, arguments.dev, arguments.test)
-        folder = {"out": arguments.out, "update": arguments.update, "restart": arguments.restart}
-        print(pipeline.value(*files, engine=spec, **folder, **options.setting_options(arguments)))
+        given = options.setting_options(arguments)
+        given |= {"out": arguments.out, "update": arguments.update, "restart": arguments.restart}
+        print(pipeline.value(*files, engine=spec, **given))
 
 
 def example(arguments: Namespace) -> None:
