@@ -1,4 +1,4 @@
-"""Rewrite the tables and the figure in docs/ from the records in docs/records/.
+"""Rewrite the tables in docs/ from the records in docs/records/.
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`.
 """
@@ -34,43 +34,18 @@ def quality() -> str:
     return output.table([*lines, {"task": "mean", **mean}], columns)
 
 
-def comparison(task: str) -> str:
-    figures = dict.fromkeys(("mean", "std", "worst", "single"), ".1f")
-    return output.table(records(f"compare-{task}"), {"method": "", "tokens": ",.0f", **figures})
-
-
-def speed(pattern: str) -> str:
-    timed = [record for record in records(pattern) if "peer" in record]
+def speed() -> str:
+    timed = [record for record in records("speed") if "peer" in record]
     for record in timed:
         record["range"] = f"{record['slowest']:.1f} to {record['fastest']:.1f}"
-        record["data"] = f"{record['data'].split('/')[0]}, {record['shots'] or 4} shots"
-    first = {"model": ""} if pattern == "speed" else {"model": "", "dtype": "", "data": ""}
-    columns = {"shape": "", "peer": "", "queries_per_s": ".1f", "range": "", "our_lead": ".2f"}
-    columns |= {"tokens_per_query": ".1f", "share_of_limit": ".0%", "peak_gb": ".1f"}
-    return output.table(timed, first | columns)
+    columns = {"model": "", "shape": "", "peer": "", "queries_per_s": ".1f", "range": ""}
+    columns |= {"our_lead": ".2f", "tokens_per_query": ".1f", "share_of_limit": ".0%"}
+    return output.table(timed, columns | {"peak_gb": ".1f"})
 
 
-def cost() -> str:
-    columns = {"task": "", "model": "", "method": "", "calls": ",", "tokens": ","}
-    return output.table(records("cost*"), columns | {"device_hours": ".3g", "projection": ""})
-
-
-def serving() -> str:
-    rates = dict.fromkeys(("queries_per_s", "slowest", "fastest"), ".1f")
-    return output.table(records("serve"), {"peer": "", **rates, "p50_ms": ".0f", "p99_ms": ".0f"})
-
-
-def table(name: str) -> str:
-    kind, _, argument = name.partition(" ")
-    makers: dict[str, Any] = {f.__name__: f for f in (quality, comparison, speed, cost, serving)}
-    return str(makers[kind](*argument.split()))
-
+TABLES = {"quality": quality, "speed": speed}
 
 if __name__ == "__main__":
+    marked = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.S)
     for page in DOCS.glob("*.md"):
-        marked = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.S)
-        page.write_text(marked.sub(lambda m: f"{m[1]}{table(m[2])}\n{m[3]}", page.read_text()))
-    tasks = dict.fromkeys(record["task"] for record in records("compare-*"))
-    panels = {f"{t}, gpt2": output.accuracy_against_cost(records(f"compare-{t}")) for t in tasks}
-    if panels:
-        output.figure(DOCS / "accuracy-against-cost.png", panels)
+        page.write_text(marked.sub(lambda m: f"{m[1]}{TABLES[m[2]]()}\n{m[3]}", page.read_text()))
