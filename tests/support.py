@@ -16,6 +16,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ameicl.engine.job import pack
+from ameicl.engine.packed import _layout
+from ameicl.engine.trie import Trie
+
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "ameicl" / "example"
 SHARED = ROOT.parent / "shared" / "data"
@@ -134,6 +138,29 @@ def plain_scores(model, tokenizer, prefixes, queries, labels):
             logprobs[at - 1, whole[at]].item() for at in range(start, len(whole))
         )
     return scores
+
+
+def tree_case(noise, heads, kv_heads, dim, window, softcap, past):
+    """Arguments of a tree attention kernel, and its float32 result worked out row by row."""
+    rng = np.random.default_rng(0)
+    trie = Trie(
+        [pack([1] * rng.integers(60, 90) + rng.integers(2, 4, 14).tolist()) for _ in range(9)]
+    )
+    rows = np.arange(len(trie))[past:]
+    nodes = np.concatenate([trie.path(rows[0])[:-1], rows])
+    slot = np.zeros(len(trie), int)
+    slot[nodes] = np.arange(len(nodes))
+    query = noise(heads, len(rows), dim).transpose(0, 1)
+    key, value = noise(2, len(nodes), kv_heads, dim)
+    expected = []
+    for row, node in enumerate(rows):
+        seen = slot[trie.path(node)[-(window or 0) :]]
+        k, v = (x[seen].float().repeat_interleave(heads // kv_heads, 1) for x in (key, value))
+        scores = torch.einsum("hd,khd->hk", query[row].float(), k) * 0.2
+        scores = scores if softcap is None else (scores / softcap).tanh() * softcap
+        expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1), v))
+    layout = _layout(trie, nodes, rows, slot, query.device)
+    return (query, key, value, layout, 0.2, window, softcap), torch.stack(expected)
 
 
 def wait_for(condition, seconds=120):

@@ -3,15 +3,13 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+from support import tree_case
 
-from ameicl.engine.job import pack
-from ameicl.engine.packed import _layout
-from ameicl.engine.trie import Trie
 from ameicl.kernels import REFERENCE, triton_kernels
 from ameicl.kernels.head import HeadWeights, Perturbation
 
@@ -80,29 +78,13 @@ def test_fused_head_on_the_largest_vocabulary():
     [(2, 2, 16, None, None, 0), (4, 2, 24, 9, None, 70), (3, 1, 80, None, 2.0, 100)],
 )
 def test_tree_attention(heads, kv_heads, dim, window, softcap, past, dtype):
-    rng = np.random.default_rng(0)
-    trie = Trie(
-        [pack([1] * rng.integers(60, 90) + rng.integers(2, 4, 14).tolist()) for _ in range(9)]
+    arguments, expected = tree_case(
+        partial(noise, dtype=dtype), heads, kv_heads, dim, window, softcap, past
     )
-    rows = np.arange(past, len(trie))
-    nodes = np.concatenate([trie.path(past)[:-1], rows])
-    slot = np.zeros(len(trie), int)
-    slot[nodes] = np.arange(len(nodes))
-    query = noise(heads, len(rows), dim, dtype=dtype).transpose(0, 1)
-    key, value = noise(2, len(nodes), kv_heads, dim, dtype=dtype)
-    expected = []
-    for row, node in enumerate(rows):
-        seen = slot[trie.path(node)[-(window or 0) :]]
-        k, v = (x[seen].float().repeat_interleave(heads // kv_heads, 1) for x in (key, value))
-        scores = torch.einsum("hd,khd->hk", query[row].float(), k) * 0.2
-        scores = scores if softcap is None else (scores / softcap).tanh() * softcap
-        expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1), v))
     tolerance = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
     for kernels in (REFERENCE, triton_kernels()):
-        got = kernels.attention(
-            query, key, value, _layout(trie, nodes, rows, slot, DEVICE), 0.2, window, softcap
-        )
-        torch.testing.assert_close(got.float(), torch.stack(expected), atol=tolerance, rtol=0)
+        got = kernels.attention(*arguments)
+        torch.testing.assert_close(got.float(), expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.slow

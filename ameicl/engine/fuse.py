@@ -10,18 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ameicl.engine.packed import current_pass
-from ameicl.kernels.linear import ACTIVATIONS, IDENTITY, Linear, can_prepack
+from ameicl.kernels.linear import ACTIVATIONS, IDENTITY, can_prepack, fastest_linear
+from ameicl.kernels.rowwise import rms_norm, rotate
 
 
 class FeedForward(nn.Module):
     """`down(up(x))`, or `down(gate(x) * up(x))`, with the activation inside the first product."""
 
-    def __init__(self, up: Linear, down: Linear, gate: Linear | None = None) -> None:
+    def __init__(self, up: Any, down: nn.Module, gate: nn.Module | None = None) -> None:
         super().__init__()
         self.up, self.down, self.gate = up, down, gate
 
@@ -35,11 +35,7 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = weight.detach(), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu":
-            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
-        wide = x.to(torch.float32, copy=True)
-        power = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
-        return wide.mul_(power.add_(self.eps).rsqrt_()).to(x.dtype).mul_(self.weight)
+        return rms_norm(x, self.weight, self.eps)
 
 
 class ScoredRowsOnly(nn.Module):
@@ -56,20 +52,6 @@ class ScoredRowsOnly(nn.Module):
         rows = state.scored.to(x.device)
         some = self.inner(x.index_select(-2, rows))
         return some.new_zeros(*x.shape[:-1], some.shape[-1]).index_copy_(-2, rows, some)
-
-
-def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotary embedding of [batch, heads, tokens, dim], without building the rotated halves."""
-    half = q.shape[-1] // 2
-    cos, sin = cos[:, None], sin[:, None, :, :half]
-
-    def turn(x: Tensor) -> Tensor:
-        out = x * cos
-        out[..., :half].addcmul_(x[..., half:], sin, value=-1)
-        out[..., half:].addcmul_(x[..., :half], sin)
-        return out
-
-    return turn(q), turn(k)
 
 
 def _noise(like: Tensor, *shape: int) -> Tensor:
@@ -98,10 +80,10 @@ def _weight(module: Any) -> Tensor | None:
     return module.weight if type(module) is nn.Linear else None
 
 
-def _linear(module: Any, activation: tuple[str, str] = IDENTITY) -> Linear:
+def _linear(module: Any, activation: tuple[str, str] = IDENTITY) -> Any:
     weight = _weight(module)
     assert weight is not None
-    return Linear(weight, module.bias, activation)
+    return fastest_linear(weight, module.bias, activation)
 
 
 def _activation(module: nn.Module) -> tuple[str, str] | None:
@@ -123,7 +105,7 @@ def _feed_forward(module: nn.Module) -> nn.Module | None:
     first, *rest = _linear(layers[0], activation), *map(_linear, layers[1:])
     fused = FeedForward(first, rest[0]) if len(rest) == 1 else FeedForward(rest[0], rest[1], first)
     like = next(module.parameters())
-    return fused if _same(module, fused, _noise(like, 1, 4, first.weight.shape[1])) else None
+    return fused if _same(module, fused, _noise(like, 1, 4, first.in_features)) else None
 
 
 def _rms_norm(module: Any) -> nn.Module | None:
@@ -147,8 +129,8 @@ def _rebind_rotary(module: nn.Module) -> None:
         return
     x = _noise(torch.empty(0), 1, 2, 3, 8)
     angles = x[:, 0, :, :4].repeat(1, 1, 2)
-    if _same(forward.__globals__[name], _rotate, x, x, angles.cos(), angles.sin()):
-        scope = {**forward.__globals__, name: _rotate}
+    if _same(forward.__globals__[name], rotate, x, x, angles.cos(), angles.sin()):
+        scope = {**forward.__globals__, name: rotate}
         copy = types.FunctionType(code, scope, None, forward.__defaults__, forward.__closure__)
         copy.__kwdefaults__ = forward.__kwdefaults__
         module.forward = types.MethodType(copy, module)  # type: ignore[method-assign]
@@ -192,7 +174,7 @@ def skip_unscored_rows(
     hooks = [
         module.register_forward_pre_hook(watch(name))
         for name, module in model.named_modules()
-        if isinstance(module, FeedForward | Linear | nn.Linear | Conv1D)
+        if (isinstance(module, FeedForward | Conv1D) or hasattr(module, "in_features"))
         and module is not head
         and id(module) not in inside
         and "expert" not in name  # experts see whichever rows the router sends them

@@ -20,7 +20,7 @@ from ameicl.engine.readout import Readout
 from ameicl.engine.trunk import Trunk, upload
 from ameicl.engine.unpacked import UnpackedPath
 from ameicl.errors import EngineError, InputError
-from ameicl.kernels import REFERENCE, triton_kernels
+from ameicl.kernels import REFERENCE, avx512, avx512_kernels, triton_kernels
 
 _CPU_PASS_TOKENS = 1024
 _GPU_PASS_TOKENS = 16384
@@ -120,6 +120,8 @@ class HFEngine(Engine):
         kernels = [REFERENCE] if packed else []
         if packed and trunk.device.type == "cuda" and importlib.util.find_spec("triton"):
             kernels.insert(0, triton_kernels())
+        if packed and avx512.suits(trunk.head.weight):
+            kernels.insert(0, avx512_kernels())
         candidates: list[PackedPath | UnpackedPath] = [
             *(PackedPath(trunk, each, pass_tokens, cache_bytes) for each in kernels),
             UnpackedPath(trunk, pass_tokens, reuse=True),

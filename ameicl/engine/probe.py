@@ -74,7 +74,7 @@ class Probe:
     def _check_packed(self, path: PackedPath) -> None:
         if len(path.windows) != self.trunk.config.num_hidden_layers:
             raise CannotPack("some layers do not use transformers' attention interface")
-        if path.kernels is not REFERENCE and not self._head_kernel_matches(path.kernels):
+        if path.kernels.head is not REFERENCE.head and not self._head_kernel_matches(path.kernels):
             raise CannotPack("the head kernel disagrees with its reference")
 
     def _head_kernel_matches(self, kernels: Kernels) -> bool:

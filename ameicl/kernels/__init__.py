@@ -1,7 +1,7 @@
-"""Triton kernels, each beside a PyTorch reference with the same signature.
+"""Kernels, each beside a PyTorch reference with the same signature.
 
-`head` and `attention` hold the references, which are also the CPU and MPS paths. The `_triton`
-modules import Triton, so only `triton_kernels` loads them.
+The references run on any device. The `_triton` modules import Triton and those in `avx512` import
+Numba, so each is loaded only where it will run.
 """
 
 from collections.abc import Callable
@@ -27,3 +27,9 @@ def triton_kernels() -> Kernels:
     from ameicl.kernels import attention_triton, head_triton
 
     return Kernels("Triton", head_triton.fused_head, attention_triton.tree_attention)
+
+
+def avx512_kernels() -> Kernels:
+    from ameicl.kernels.avx512 import attention
+
+    return Kernels("AVX-512", fused_head, attention.tree_attention)

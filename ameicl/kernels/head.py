@@ -14,9 +14,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ameicl.kernels.linear import Linear
+from ameicl.kernels.linear import fastest_linear
 
 _VOCAB_BLOCK = 2048
 
@@ -55,13 +55,11 @@ class HeadWeights:
         return torch.cat([block.float() @ rows for block in self.weight.split(_VOCAB_BLOCK)])
 
     @cached_property
-    def blocks(self) -> list[Linear]:
+    def blocks(self) -> list[nn.Module]:
         """The head in float32, cut along the vocabulary."""
         weights = self.weight.split(_VOCAB_BLOCK)
-        biases = (
-            [None] * len(weights) if self.bias is None else self.bias.float().split(_VOCAB_BLOCK)
-        )
-        return [Linear(w.float(), b) for w, b in zip(weights, biases, strict=True)]
+        biases = [None] * len(weights) if self.bias is None else self.bias.split(_VOCAB_BLOCK)
+        return [fastest_linear(w, b, wide=True) for w, b in zip(weights, biases, strict=True)]
 
 
 class Perturbation(NamedTuple):
@@ -99,7 +97,6 @@ def fused_head(
     hidden: Tensor, head: HeadWeights, perturb: Perturbation | None = None
 ) -> HeadOutput:
     """Apply the head to hidden [rows, hidden], in float32."""
-    hidden = hidden.float()
     parts, means = [], []
     for index, block in enumerate(head.blocks):
         logits = head.squash(block(hidden))
@@ -117,7 +114,6 @@ def fused_head(
 
 def top_tokens(hidden: Tensor, head: HeadWeights) -> Tensor:
     """The likeliest token [rows]."""
-    hidden = hidden.float()
     best = [block(hidden).max(dim=-1) for block in head.blocks]
     winner = torch.stack([b.values for b in best]).argmax(dim=0)
     inside = torch.stack([b.indices for b in best]).gather(0, winner[None])[0]

@@ -1,4 +1,4 @@
-"""A linear layer with its activation and gate, run as one oneDNN call where a CPU allows."""
+"""A linear layer with its activation and gate, run as one call where a CPU allows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,6 +6,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ameicl.kernels import avx512
 
 # Keyed by oneDNN's (post-op, algorithm).
 IDENTITY = ("none", "")
@@ -33,6 +35,7 @@ class Linear(nn.Module):
         self, weight: Tensor, bias: Tensor | None, activation: tuple[str, str] = IDENTITY
     ) -> None:
         super().__init__()
+        self.in_features = weight.shape[1]
         self.prepacked = can_prepack(weight)
         weight = weight.detach()
         if self.prepacked:
@@ -42,6 +45,7 @@ class Linear(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)
         if not self.prepacked:
             return ACTIVATIONS[self.activation](F.linear(x, self.weight, self.bias))
         name, algorithm = self.activation
@@ -52,3 +56,17 @@ class Linear(nn.Module):
         if not self.prepacked:
             return self(x).mul_(gate)
         return torch.ops.mkldnn._linear_pointwise.binary(x, gate, self.weight, self.bias, "mul")
+
+
+def fastest_linear(
+    weight: Tensor, bias: Tensor | None, activation: tuple[str, str] = IDENTITY, wide: bool = False
+) -> nn.Module:
+    """A `Linear`, or its like. With `wide` it sums and answers in float32, whatever it is given."""
+    if avx512.suits(weight, step=2):
+        from ameicl.kernels.avx512 import linear
+
+        if activation in linear.ACTIVATIONS:
+            return linear.Linear(weight, bias, activation, torch.float32 if wide else weight.dtype)
+    if wide:
+        weight, bias = weight.float(), None if bias is None else bias.float()
+    return Linear(weight, bias, activation)
