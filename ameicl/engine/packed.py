@@ -174,9 +174,11 @@ class PackedPath:
                 position_ids=upload(trie.depth[rows][None], self.trunk.device),
                 use_cache=False,
             )[0][0]
+        except BaseException:
+            state.layers_saved.release(1 << 10)  # the next pass must not wait for this one
+            raise
         finally:
             current_pass.reset(reset)
-            state.layers_saved.release(1 << 10)  # if this pass failed, the next must not wait
         self.windows = state.windows
         return hidden[state.scored.to(hidden.device)]
 

@@ -127,6 +127,6 @@ def tree_attention(
         *(layout.node, layout.until, layout.depth, layout.keys, layout.counts),
         torch.empty(torch.get_num_threads() * lines * _LINE, dtype=torch.uint8),
         *(rows, slots - rows, heads, kv_heads, dim, 2 * query.stride(0), 2 * query.stride(1)),
-        *(widest, lines, window, scale, softcap),
+        *(widest, lines, window or 0, scale, softcap or 0),
     )
     return out

@@ -15,18 +15,22 @@ ACTIVATIONS = {("none", ""): 0, ("swish", ""): _SWISH, ("gelu", "tanh"): _GELU, 
 _UNITS_PER_THREAD = 4  # at least, so that the threads finish together
 
 
-@kernel("x weight bias gate out rows inputs outputs block activation wide")
+@kernel("x weight bias gate out rows inputs outputs block stride activation wide")
 def _linear(a: Any) -> None:
-    panels = a.outputs // LANES
+    panels, pairs, size = a.outputs // LANES, a.inputs // 2, 2 * a.inputs * LANES
     while True:
         unit = simd.count_up(a.units)
         first, column = unit // panels * a.block, unit % panels * LANES
         if first >= a.rows:
             return
         end = min(first + a.block, a.rows)
+        # Weights come from memory, so the panel that this thread is likely to get next is fetched.
+        panel = a.weight + unit % panels * size
         for row in range(first, end, ROWS):
             rows = simd.some_rows(a.x, 2 * a.inputs, row, end)
-            sums = simd.product(rows, 4, a.weight + 2 * column * a.inputs, a.inputs // 2)
+            fetched = (row - first) // ROWS * pairs * simd.FETCHED
+            ahead = panel + a.stride * size + fetched if fetched < size else 0
+            sums = simd.product(rows, 4, panel, pairs, ahead)
             for index in range(min(ROWS, end - row)):
                 at = (row + index) * a.outputs + column
                 y = sums[index] + simd.load(a.bias + 4 * column)
@@ -64,23 +68,25 @@ class Linear(nn.Module):
 
     def times(self, x: Tensor, gate: Tensor | None) -> Tensor:
         """`self(x) * gate`."""
-        inputs, outputs, shape = self.in_features, len(self._bias), x.shape[:-1]
+        inputs, outputs, shape = self.in_features, self._bias.shape[0], x.shape[:-1]
         if x.shape[-1] != inputs or x.dtype != torch.bfloat16:
             raise ValueError(f"expected {inputs} bfloat16 inputs, not {x.shape[-1]} of {x.dtype}")
         if gate is not None and (gate.shape != (*shape, outputs) or gate.dtype != x.dtype):
             return self(x) * gate
         rows, out = shape.numel(), x.new_empty(*shape, outputs, dtype=self._dtype)
-        blocks = -(-_UNITS_PER_THREAD * torch.get_num_threads() // len(self._panels))
+        threads = torch.get_num_threads()
+        blocks = -(-_UNITS_PER_THREAD * threads * LANES // outputs)
         _linear(
             x.contiguous(),
             self._panels,
             self._bias,
-            None if gate is None else gate.contiguous(),
+            0 if gate is None else gate.contiguous(),
             out,
             rows,
             inputs,
             outputs,
             (rows // (blocks * ROWS) + 1) * ROWS,
+            threads,
             self._activation,
             self._dtype == torch.float32,
         )

@@ -30,7 +30,7 @@ def _rms_norm(a: Any) -> None:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
-    _rms_norm(x.contiguous(), weight.contiguous(), out, x.shape[:-1].numel(), len(weight), eps)
+    _rms_norm(x.contiguous(), weight.contiguous(), out, x.shape[:-1].numel(), x.shape[-1], eps)
     return out
 
 

@@ -19,6 +19,7 @@ if config.DISABLE_JIT or config.CPU_NAME or config.CPU_FEATURES is not None:
     raise ImportError("Numba is set not to compile for this CPU")
 
 ROWS = 6  # of `product`: their sums take 24 of the 32 registers
+FETCHED = 32  # about what memory delivers to one core meanwhile
 _REGISTER = 16
 
 
@@ -166,6 +167,13 @@ def store_float(builder: Any, address: Any, number: Any) -> None:
     _write(builder, address, number)
 
 
+@_operation(types.none, _ADDRESS)
+def _prefetch(builder: Any, address: Any) -> None:
+    """Into the second-level cache. Any address is harmless."""
+    pointer = builder.inttoptr(address, _I32.as_pointer())
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
+
+
 @_operation(types.int64, _ADDRESS)
 def count_up(builder: Any, address: Any) -> Any:
     """Add one to an int64 that other threads share, and return what it was."""
@@ -238,15 +246,17 @@ def sigmoid(x: Any) -> Any:
 
 
 @njit(forceinline=True)
-def product(rows: tuple[int, ...], step: int, columns: int, count: int) -> tuple[Any, ...]:
+def product(rows: tuple[int, ...], step: int, columns: int, count: int, ahead: int = 0) -> tuple[Any, ...]:
     """`ROWS` x `LANES` of a matrix product over `count` pairs, summed in float32.
 
     Each of `rows` is the address of a first pair, with the next `step` bytes on. `columns` holds
-    [count, LANES] pairs.
+    [count, LANES] pairs. Meanwhile, `FETCHED` bytes for each pair are fetched from `ahead` on.
     """
     a = b = c = d = e = f = full(0.0)
     for index in range(count):
         pairs, at = columns + index * 4 * LANES, index * step
+        if ahead:
+            _prefetch(ahead + index * FETCHED)
         a = _add_products(a, pairs, rows[0] + at)
         b = _add_products(b, pairs, rows[1] + at)
         c = _add_products(c, pairs, rows[2] + at)
