@@ -30,6 +30,12 @@ def _linear(a: Any) -> None:
             rows = simd.some_rows(a.x, 2 * a.inputs, row, end)
             fetched = (row - first) // ROWS * pairs * simd.FETCHED
             ahead = panel + a.stride * size + fetched if fetched < size else 0
+            for index in range(ROWS):
+                for line in (0, LANES):
+                    place = 2 * ((row + index) * a.outputs + column) + line
+                    simd.prefetch(a.out + (place << a.wide))
+                    if a.gate:
+                        simd.prefetch(a.gate + place)
             sums = simd.product(rows, 4, panel, pairs, ahead)
             for index in range(min(ROWS, end - row)):
                 at = (row + index) * a.outputs + column

@@ -168,7 +168,7 @@ def store_float(builder: Any, address: Any, number: Any) -> None:
 
 
 @_operation(types.none, _ADDRESS)
-def _prefetch(builder: Any, address: Any) -> None:
+def prefetch(builder: Any, address: Any) -> None:
     """Into the second-level cache. Any address is harmless."""
     pointer = builder.inttoptr(address, _I32.as_pointer())
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
@@ -256,7 +256,7 @@ def product(rows: tuple[int, ...], step: int, columns: int, count: int, ahead: i
     for index in range(count):
         pairs, at = columns + index * 4 * LANES, index * step
         if ahead:
-            _prefetch(ahead + index * FETCHED)
+            prefetch(ahead + index * FETCHED)
         a = _add_products(a, pairs, rows[0] + at)
         b = _add_products(b, pairs, rows[1] + at)
         c = _add_products(c, pairs, rows[2] + at)
