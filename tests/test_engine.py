@@ -1,5 +1,9 @@
 """Every path of the Hugging Face engine against a plain forward pass."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -195,3 +199,25 @@ def test_bad_input_names_its_cause(tiny_engine, arguments, message):
 
 def test_no_queries(tiny_engine):
     assert tiny_engine.score(["a"], [], [" b"]).logprobs.shape == (1, 0, 1)
+
+
+_RAGGED_JOBS = """
+import sys, numpy, ameicl
+from support import few_shot
+engine, rng = ameicl.load_engine(sys.argv[1], "hf", "float32"), numpy.random.default_rng(0)
+for count in (60, 240):
+    for _ in range(count):
+        texts = (rng.choice(each, rng.integers(1, 6)).tolist() for each in few_shot(16, 40))
+        engine.score(*texts, [" billing", " shipping problem"])
+    print(int(open("/proc/self/statm").read().split()[1]) // 256)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory figures")
+def test_memory_does_not_grow_with_the_shapes_met(tiny_folder):
+    # In a process of its own, since the caches are sized on first use.
+    printed = subprocess.check_output(
+        [sys.executable, "-c", _RAGGED_JOBS, tiny_folder], cwd=Path(__file__).parent
+    )
+    early_mb, late_mb = map(int, printed.split())
+    assert late_mb < early_mb + 40

@@ -1,6 +1,7 @@
-"""The device, its fastest dtype, and the process's memory allocator."""
+"""The device, its fastest dtype, and the process's memory."""
 
 import ctypes
+import os
 import platform
 from typing import Any
 
@@ -55,3 +56,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 512 << 20)
         libc.mallopt(top_pad, 64 << 20)  # the same, for the heaps of other threads
+
+
+def bound_kernel_caches() -> None:
+    """oneDNN keeps up to 400 kB for each of the last 1,024 shapes, of which a pass needs about 30.
+
+    It and PyTorch's wrapper read these variables once, when they build their first kernel.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "96")

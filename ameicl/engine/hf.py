@@ -77,6 +77,7 @@ class HFEngine(Engine):
         on_cpu = trunk.device.type == "cpu"
         if on_cpu:
             hardware.keep_freed_memory()
+            hardware.bound_kernel_caches()
         pass_tokens = pass_tokens or (_CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS)
         self.batch_tokens = 16 * pass_tokens
         self._gram = lru_cache(4)(
