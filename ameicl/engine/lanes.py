@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 
 T = TypeVar("T")
+_PASSES_PER_LANE = 4  # before the head gets its turn, on all threads
 
 
 class Lanes:
@@ -36,6 +37,11 @@ class Lanes:
     def count(self) -> int:
         """A thread count that is set later is obeyed too, on one lane."""
         return 2 if self._suitable and torch.get_num_threads() == self._threads else 1
+
+    @property
+    def at_once(self) -> int:
+        """Pieces of work to give to `run` together."""
+        return 1 if self.count == 1 else self.count * _PASSES_PER_LANE
 
     def run(self, work: Sequence[Callable[[], T]]) -> list[T]:
         """A piece of work may wait for the one before it."""

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ameicl.engine.job import Ids, length
-from ameicl.engine.lanes import Lanes
 from ameicl.engine.prefix_map import PrefixMap
 from ameicl.engine.trie import Trie
 from ameicl.engine.trunk import Trunk, upload
@@ -30,7 +29,6 @@ ATTENTION = "ameicl_tree"
 _CACHED_SHARE = 8
 _FEWEST_LANE_TOKENS = 128
 _ROW_STEP = 32
-_PASSES_PER_LANE = 4  # before the head gets its turn, on all threads
 
 KV = list[Tensor]  # keys and values in turn, layer by layer, each [tokens, kv heads, dim]
 
@@ -99,7 +97,7 @@ class PackedPath:
         self.trunk = trunk
         self.kernels = kernels
         self.pass_tokens = pass_tokens
-        self.lanes = Lanes(trunk.device)
+        self.lanes = trunk.lanes
         self.cache: PrefixMap[KV] = PrefixMap(cache_bytes)
         self.windows: list[int | None] = []  # each layer's, as seen in the last pass
 
@@ -116,8 +114,7 @@ class PackedPath:
         """Yield the states of the `wanted` nodes (ascending) in parts, each with its tokens."""
         self.trunk.use_attention(ATTENTION)
         passes = self._passes(trie, wanted, keep)
-        at_once = 1 if self.lanes.count == 1 else self.lanes.count * _PASSES_PER_LANE
-        while some := list(islice(passes, at_once)):
+        while some := list(islice(passes, self.lanes.at_once)):
             states = self.lanes.run([partial(self._forward, trie, *each[:2]) for each in some])
             for hidden, (rows, state, kept) in zip(states, some, strict=True):
                 for ids, kv in zip(kept, state.saved, strict=False):

@@ -1,12 +1,14 @@
 """A transformers model cut in two: the trunk, which gives hidden states, and the head's weights."""
 
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ameicl.engine.lanes import Lanes
 from ameicl.errors import InputError
 from ameicl.kernels.head import HeadWeights
 
@@ -53,6 +55,10 @@ class Trunk:
             getattr(self.config, "final_logit_softcapping", None)
             or getattr(self.config, "logits_soft_cap", None),
         )
+
+    @cached_property
+    def lanes(self) -> Lanes:
+        return Lanes(self.device)
 
     def use_attention(self, name: str) -> None:
         if name != self._attention:

@@ -4,7 +4,8 @@ import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from ameicl.engine.trunk import Trunk, upload
 
 # Tokens that a group must save for one more forward pass to be worth its overhead.
 _WORTH_SHARING = 32
+# Padding that a batch may hold: about what one more pass over a copied cache costs.
+_MOST_PADDING = 64
 # Positions in a batch's copies of the prefix, as a multiple of the computed ones.
 _COPIED_SHARE = 8
 
@@ -31,13 +34,15 @@ class UnpackedPath:
     """With `reuse`, neighbours in the trie share the model's own KV cache of their prefix.
 
     Without it every sequence is computed whole, beside others of exactly its length, which is right
-    even where a model's positions depend on the length of the text.
+    even where a model's positions depend on the length of the text. Such a model changes its
+    state as it runs, so it gets one lane.
     """
 
     def __init__(self, trunk: Trunk, pass_tokens: int, reuse: bool) -> None:
         self.trunk = trunk
         self.pass_tokens = pass_tokens
         self.reuse = reuse
+        self.lanes = trunk.lanes
         # transformers renamed this part-way through the supported range.
         parameters = inspect.signature(trunk.model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
@@ -52,21 +57,25 @@ class UnpackedPath:
         """Yield the states of the `wanted` nodes (ascending) in parts, each with its tokens."""
         self.trunk.use_attention(self.trunk.own_attention)
         bounds = np.searchsorted(wanted, trie.starts)
-        for group in self._groups(trie, wanted):
-            cache = None
-            if group.shared:
-                prefix = unpack(trie.sequences[group.batches[0][0]])[: group.shared]
-                _, output = self.trunk(
-                    upload(np.array([prefix]), self.trunk.device), use_cache=True
-                )
-                cache = output[self._cache_name]
-            states = {}
-            for batch in group.batches:
-                hidden = self._forward([trie.sequences[i] for i in batch], group.shared, cache)
-                for row, i in enumerate(batch):
-                    positions = trie.depth[wanted[bounds[i] : bounds[i + 1]]] - group.shared
-                    states[i] = hidden[row, upload(positions, hidden.device)]
-            yield torch.cat([states[i] for i in sorted(states)]), _tokens(trie, group)
+        work = (partial(self._states, trie, wanted, bounds, g) for g in self._groups(trie, wanted))
+        while some := list(islice(work, self.lanes.at_once if self.reuse else 1)):
+            yield from self.lanes.run(some)
+
+    def _states(
+        self, trie: Trie, wanted: np.ndarray, bounds: np.ndarray, group: _Group
+    ) -> tuple[Tensor, int]:
+        cache = None
+        if group.shared:
+            prefix = unpack(trie.sequences[group.batches[0][0]])[: group.shared]
+            _, output = self.trunk(upload(np.array([prefix]), self.trunk.device), use_cache=True)
+            cache = output[self._cache_name]
+        states = {}
+        for batch in group.batches:
+            hidden = self._forward([trie.sequences[i] for i in batch], group.shared, cache)
+            for row, i in enumerate(batch):
+                positions = trie.depth[wanted[bounds[i] : bounds[i + 1]]] - group.shared
+                states[i] = hidden[row, upload(positions, hidden.device)]
+        return torch.cat([states[i] for i in sorted(states)]), _tokens(trie, group)
 
     def _forward(self, sequences: list[Ids], shared: int, cache: Any) -> Tensor:
         # Padding on the right needs no mask: no real token can attend to it.
@@ -104,23 +113,21 @@ class UnpackedPath:
             start = end
 
     def _batches(self, trie: Trie, members: list[int], shared: int) -> list[list[int]]:
-        def size(i: int) -> int:
-            return length(trie.sequences[i])
-
-        def bucket(i: int) -> int:
-            # Sizes within a factor of 1.5 of each other may be padded to one length.
-            return int(np.log(size(i) - shared + 8) / np.log(1.5)) if self.reuse else size(i)
-
-        batches = []
-        for _, run in groupby(sorted(members, key=size), key=bucket):
-            alike = list(run)
-            longest = size(alike[-1])
-            step = max(1, self.pass_tokens // max(longest - shared, longest // _COPIED_SHARE))
-            batches += [alike[at : at + step] for at in range(0, len(alike), step)]
+        """Sequences of like length. A batch ends where more padding would cost more than a pass."""
+        batches: list[list[int]] = []
+        width = padding = 0
+        for i in sorted(members, key=lambda i: -len(trie.sequences[i])):
+            size = length(trie.sequences[i])
+            padding += width - size
+            room = self.pass_tokens // max(width - shared, width // _COPIED_SHARE, 1)
+            if not batches or len(batches[-1]) >= room or padding > self.reuse * _MOST_PADDING:
+                batches.append([])
+                width, padding = size, 0
+            batches[-1].append(i)
         return batches
 
 
 def _tokens(trie: Trie, group: _Group) -> int:
     """Tokens computed, padding included."""
-    widths = (length(trie.sequences[batch[-1]]) - group.shared for batch in group.batches)
+    widths = (length(trie.sequences[batch[0]]) - group.shared for batch in group.batches)
     return group.shared + sum(len(b) * w for b, w in zip(group.batches, widths, strict=True))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ameicl.kernels.linear import fastest_linear
+from ameicl.kernels.rowwise import exponentiate
 
 _VOCAB_BLOCK = 2048
 
@@ -101,14 +102,11 @@ def fused_head(
     for index, block in enumerate(head.blocks):
         logits = head.squash(block(hidden))
         slope = head.slope(logits)
-        peak = logits.amax(dim=-1, keepdim=True)
-        # Below this, exp gives denormal numbers, which weigh nothing and are very slow on a CPU.
-        weights = logits.sub_(peak).clamp_(min=-60.0).exp_()
-        mass = weights.sum(dim=-1, keepdim=True)
+        peak, mass = exponentiate(logits)
         parts.append((peak + mass.log())[:, 0])
         if perturb is not None:
             gram = perturb.gram[index * _VOCAB_BLOCK : (index + 1) * _VOCAB_BLOCK]
-            means.append(weights.mul_(slope) @ gram / mass)
+            means.append(logits.mul_(slope) @ gram / mass)
     return combine(hidden, head, perturb, torch.stack(parts), torch.stack(means) if means else None)
 
 

@@ -1,4 +1,4 @@
-"""RMS norm and rotary embedding, with fewer passes over memory than transformers makes."""
+"""RMS norm, rotary embedding and softmax, in few passes over memory."""
 
 import torch
 import torch.nn.functional as F
@@ -36,3 +36,14 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
         return out
 
     return turn(q), turn(k)
+
+
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn float32 [rows, size] into exp(logits - peak) in place. Give each row's peak and sum."""
+    if logits.is_contiguous() and avx512.suits(logits, dtype=torch.float32):
+        from ameicl.kernels.avx512 import rowwise
+
+        return rowwise.exponentiate(logits)
+    peak = logits.amax(dim=-1, keepdim=True)
+    # Below this, exp gives denormal numbers, which weigh nothing and are very slow on a CPU.
+    return peak, logits.sub_(peak).clamp_(min=-60.0).exp_().sum(dim=-1, keepdim=True)

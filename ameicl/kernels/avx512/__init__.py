@@ -30,7 +30,7 @@ def available() -> bool:
     return True
 
 
-def suits(tensor: Tensor, step: int = LANES) -> bool:
+def suits(tensor: Tensor, step: int = LANES, dtype: torch.dtype = torch.bfloat16) -> bool:
     """Whether the kernels can read its rows, `step` numbers at a time."""
-    fits = tensor.dtype == torch.bfloat16 and tensor.is_cpu and tensor.shape[-1] % step == 0
+    fits = tensor.dtype == dtype and tensor.is_cpu and tensor.shape[-1] % step == 0
     return fits and available()

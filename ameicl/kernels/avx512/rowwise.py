@@ -1,4 +1,4 @@
-"""RMS norm and rotary embedding, each in one pass over a row."""
+"""RMS norm, rotary embedding and softmax, each done while a row is in the cache."""
 
 from typing import Any
 
@@ -60,3 +60,29 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     angles = (each.expand(batch, tokens, dim).contiguous() for each in (cos, signed_sin))
     _rotate(x.transpose(1, 2).contiguous(), *angles, out, batch * tokens, heads, dim)
     return out.transpose(1, 2)
+
+
+@kernel("x peak mass rows size")
+def _exponentiate(a: Any) -> None:
+    while True:
+        first = simd.count_up(a.units) * _ROWS_PER_UNIT
+        if first >= a.rows:
+            return
+        for row in range(first, min(first + _ROWS_PER_UNIT, a.rows)):
+            places = range(a.x + 4 * row * a.size, a.x + 4 * (row + 1) * a.size, 4 * LANES)
+            peaks, mass = simd.full(-np.inf), simd.full(0.0)
+            for at in places:
+                peaks = simd.if_below(peaks, simd.load(at), simd.load(at), peaks)
+            peak = simd.largest(peaks)
+            for at in places:
+                weights = simd.exp(simd.load(at) - peak)
+                simd.store(at, weights)
+                mass = mass + weights
+            simd.store_float(a.peak + 4 * row, peak)
+            simd.store_float(a.mass + 4 * row, simd.total(mass))
+
+
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    peak, mass = logits.new_empty(2, len(logits), 1)
+    _exponentiate(logits, peak, mass, *logits.shape)
+    return peak, mass

@@ -193,6 +193,11 @@ def total(builder: Any, vector: Any) -> Any:
     return _call(builder, name, _F32, _F32(0), vector, fastmath=("reassoc",))
 
 
+@_operation(types.float32, Vector)
+def largest(builder: Any, vector: Any) -> Any:
+    return _call(builder, "llvm.vector.reduce.fmax.v64f32", _F32, vector)
+
+
 @_operation(Vector, Vector)
 def _power_of_two(builder: Any, exponents: Any) -> Any:
     """Of whole numbers to which `_ROUNDER` was added, which leaves them in the lowest bits."""
@@ -246,7 +251,9 @@ def sigmoid(x: Any) -> Any:
 
 
 @njit(forceinline=True)
-def product(rows: tuple[int, ...], step: int, columns: int, count: int, ahead: int = 0) -> tuple[Any, ...]:
+def product(
+    rows: tuple[int, ...], step: int, columns: int, count: int, ahead: int = 0
+) -> tuple[Any, ...]:
     """`ROWS` x `LANES` of a matrix product over `count` pairs, summed in float32.
 
     Each of `rows` is the address of a first pair, with the next `step` bytes on. `columns` holds
