@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,18 +20,22 @@ _QUERIES_PER_REQUEST = 4
 
 
 def _send(
-    server: Connection, card: dict[str, Any], bodies: list[dict[str, Any]], clients: int
+    clients: Sequence[Connection], model: str, bodies: list[dict[str, Any]]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each request's seconds, and the first label's probability for each query."""
+    waiting = iter(enumerate(bodies))
+    seconds, scores = np.zeros(len(bodies)), np.zeros((len(bodies), _QUERIES_PER_REQUEST))
 
-    def one(body: dict[str, Any]) -> tuple[float, list[float]]:
-        start = time.perf_counter()
-        data = server.request("/generative_scoring", body | {"model": card["id"]}).json()["data"]
-        return time.perf_counter() - start, [entry["score"] for entry in data]
+    def work(client: Connection) -> None:
+        for index, body in waiting:
+            start = time.perf_counter()
+            data = client.request("/generative_scoring", body | {"model": model}).json()["data"]
+            seconds[index] = time.perf_counter() - start
+            scores[index] = [entry["score"] for entry in data]
 
-    with ThreadPoolExecutor(clients) as threads:
-        seconds, scores = zip(*threads.map(one, bodies), strict=True)
-    return np.array(seconds), np.ravel(scores)
+    with ThreadPoolExecutor(len(clients)) as threads:
+        list(threads.map(work, clients))
+    return seconds, scores.ravel()
 
 
 def serving(
@@ -39,17 +44,20 @@ def serving(
     """ameicl and vLLM both answer /generative_scoring, so both get the very same requests."""
     rates: dict[str, list[float]] = {}
     latencies: dict[str, list[float]] = {}
-    with loads.spec.opened() as engine:
+    with loads.spec.opened() as engine, ExitStack() as stack:
+        connections = {
+            url: [stack.enter_context(closing(Connection(url))) for _ in range(clients)]
+            for url in urls
+        }
         for repeat in range(-1, repeats):  # the first warms up
-            count = clients if repeat < 0 else requests
-            load = loads.draw(_PREFIXES, count * _QUERIES_PER_REQUEST)
+            load = loads.draw(_PREFIXES, requests * _QUERIES_PER_REQUEST)
             labels = load.job(loads.encoder).labels[0]
             bodies, contexts = [], []
-            for index in range(count):
+            for index in range(requests):
                 prefix = engine.encoder.start(
                     engine.encoder.encode(load.prefixes[index % _PREFIXES])
                 )
-                items = list(map(engine.encoder.encode, load.queries[index::count]))
+                items = list(map(engine.encoder.encode, load.queries[index::requests]))
                 contexts += [prefix + item for item in items]
                 bodies.append(
                     {
@@ -60,12 +68,11 @@ def serving(
                     }
                 )
             job = Job(contexts, [labels.of_tokens(labels.fork_tokens)] * len(contexts))
-            seconds, expected = timed(lambda: engine.run(job))  # noqa: B023
+            seconds, expected = timed(partial(engine.run, job))
             results = {"in process": (seconds, np.zeros(0))}
-            for url in urls:
-                with closing(Connection(url)) as server:
-                    card = server.request("/v1/models").json()["data"][0]
-                    seconds, (waits, scores) = timed(lambda: _send(server, card, bodies, clients))  # noqa: B023
+            for url, own in connections.items():
+                card = own[0].request("/v1/models").json()["data"][0]
+                seconds, (waits, scores) = timed(partial(_send, own, card["id"], bodies))
                 if (error := np.abs(np.log(scores) - expected.logprobs[:, 0]).mean()) > 0.3:
                     raise EngineError(
                         f"{url} disagrees with the engine by {error:.2f} in log-probability"

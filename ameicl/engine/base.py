@@ -58,6 +58,10 @@ class Engine(ABC):
     def _cost(self, job: Job) -> int:
         return job.necessary_tokens()
 
+    def cached_length(self, context: Ids) -> int:
+        """Leading tokens that are known to need no computing."""
+        return 0
+
     def release(self) -> None:  # noqa: B027
         """Give up the device so that another engine fits on it. The next job takes it back."""
 

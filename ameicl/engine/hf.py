@@ -13,7 +13,7 @@ from ameicl.engine import fuse, hardware
 from ameicl.engine.base import Engine, ModelInfo
 from ameicl.engine.checkpoint import Checkpoint, context_window, loading
 from ameicl.engine.encoding import Encoder
-from ameicl.engine.job import Job, Readings, unpack
+from ameicl.engine.job import Ids, Job, Readings, unpack
 from ameicl.engine.packed import PackedPath
 from ameicl.engine.probe import PROBE_TEXT, Probe, length_limit
 from ameicl.engine.readout import Readout
@@ -155,6 +155,9 @@ class HFEngine(Engine):
                     raise EngineError(f"{self.info.model} ran out of memory") from None
             path.pass_tokens //= 2
             self.forget_prefixes()
+
+    def cached_length(self, context: Ids) -> int:
+        return self._path.cache.longest(context)[0] if isinstance(self._path, PackedPath) else 0
 
     def forget_prefixes(self) -> None:
         if isinstance(self._path, PackedPath):

@@ -1,5 +1,7 @@
 """The application, and the process that serves it."""
 
+import atexit
+import gc
 import logging
 import os
 import socket
@@ -90,6 +92,8 @@ def serve(spec: EngineSpec, host: str, port: int, limits: Limits) -> None:
             raise InputError(f"cannot listen on {host} port {port}: {error}") from error
         with spec.opened() as engine:
             app = create_app(engine, limits, key)
+            gc.freeze()  # a full collection over the libraries would stall every request
+            atexit.register(gc.unfreeze)
             listener.listen()
             address = f"[{host}]" if ":" in host else host
             logging.getLogger("ameicl").info(

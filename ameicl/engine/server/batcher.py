@@ -39,9 +39,10 @@ class _Request:
         job = self.job
         return job.gold is None, job.normalize, job.top, job.hidden
 
-    def take(self, tokens: int) -> tuple[list[int], Job, int]:
+    def take(self, tokens: int, engine: Engine) -> tuple[list[int], Job, int]:
         """The next calls, worth about `tokens`, and what they are worth."""
-        start, before = self.taken, self.spent[self.taken - 1] if self.taken else 0
+        start, first = self.taken, self.job.contexts[self.order[0]]
+        before = self.spent[start - 1] if start else engine.cached_length(first)
         self.taken = max(start + 1, int(np.searchsorted(self.spent, before + tokens, "right")))
         calls = self.order[start : self.taken]
         part = self.job.take(calls)
@@ -132,7 +133,8 @@ class Batcher:
             if room <= 0 or request.kind != waiting[0].kind:
                 self._waiting.append(request)
                 continue
-            calls, job, tokens = request.take(max(room // (len(waiting) - position), _LEAST_SHARE))
+            share = max(room // (len(waiting) - position), _LEAST_SHARE)
+            calls, job, tokens = request.take(share, self._engine)
             turn.append((request, calls, job))
             room -= tokens
         return turn

@@ -19,6 +19,9 @@ from ameicl.errors import InputError
 
 router = APIRouter(tags=["lm-eval"])
 _TOKENS_AT_ONCE = 1 << 22  # spelled out, over the calls of one job
+# A request's last prompts stay cached. The next request starts like them, and any one of them
+# holds the few-shot prefix.
+_PROMPTS_KEPT = 4
 
 
 class CompletionRequest(Body):
@@ -68,8 +71,8 @@ async def _positions(service: Service, prompts: list[Ids], echo: bool) -> dict[I
         part = calls[start : start + step]
         contexts = [ids[: (at + 1) * WIDTH] for ids, at in part]
         following = [Labels((ids[(at + 1) * WIDTH :][:WIDTH] or ids[:WIDTH],)) for ids, at in part]
-        # One entry for each run of prompts that differ only in their last token.
-        keep = list({ids[: min(at + 1, length(ids) - 1) * WIDTH] for ids, at in dict(part).items()})
+        ends = [(ids, at) for ids, at in dict(part).items() if ids in prompts[-_PROMPTS_KEPT:]]
+        keep = list({ids[: min(at + 1, length(ids) - 1) * WIDTH] for ids, at in ends})
         arrays = (await service.run(Job(contexts, following, top=True, keep=keep))).arrays
         read = np.column_stack([arrays["logprobs"], arrays["top_token"], arrays["top_logprob"]])
         for (ids, at), row in zip(part, read, strict=True):
