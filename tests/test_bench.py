@@ -12,8 +12,10 @@ from ameicl.bench import compare
 from ameicl.bench.arena import Protocol
 from ameicl.bench.datasets import Sample, load_task
 from ameicl.bench.methods import METHODS, from_scores, inference, metric_based, ordering
+from ameicl.bench.speed import check_agreement
 from ameicl.bench.studies import STUDIES
 from ameicl.cli.main import run
+from ameicl.engine.job import Readings
 from ameicl.run.store import Store
 from ameicl.valuation.problem import Trial
 
@@ -235,3 +237,13 @@ def test_the_serve_benchmark(bench, tiny_folder, tmp_path):
         local, served = bench("serve", "--url", url, "--requests", "16", "--repeats", "1")
     assert (local["peer"], served["peer"]) == ("in process", "ameicl server 1")
     assert served["p50_ms"] <= served["p99_ms"]
+
+
+def test_peers_must_agree_over_all_turns():
+    def turns(*errors):
+        exact = Readings({"logprobs": np.full((3, 2), -1.0)})
+        return [{"a": exact, "b": Readings({"logprobs": np.full((1, 2), e - 1)})} for e in errors]
+
+    check_agreement(turns(0.45, 0.0, 0.1), "bfloat16")
+    with pytest.raises(ameicl.EngineError, match=r"b and a disagree by 0\.4"):
+        check_agreement(turns(0.5, 0.3), "bfloat16")

@@ -93,7 +93,7 @@ def _engines(
     expected = plain_loop(model, check)
 
     def measure(peer: str, run: Callable[[Job], Readings], prompts: int) -> dict[str, Any]:
-        check_agreement({"plain": expected, peer: run(check)}, dtype)
+        check_agreement([{"plain": expected, peer: run(check)}], dtype)
         run(draw(prompts, 100))
         _reset_peak()
         runs = [timed(partial(run, draw(prompts, 100))) for _ in range(_REPEATS)]

@@ -102,17 +102,20 @@ def speed(
             sample = job.take(
                 range(min(len(job), -(-_PLAIN_SEQUENCES // len(job.labels[0].paths))))
             )
-            results = {
+            return {
                 name: worker.submit(_measure, load, sample if name == "plain" else job).result()
                 for name, worker in workers.items()
             }
-            check_agreement({name: result[1] for name, result in results.items()}, spec.dtype)
-            return results
+
+        def checked_turns(loads: list[Load]) -> list[dict[str, tuple[float, Readings, float]]]:
+            turns = list(map(turn, loads))
+            check_agreement([{name: each[name][1] for name in peers} for each in turns], spec.dtype)
+            return turns
 
         records: list[dict[str, Any]] = []
         for prompts, queries in shapes:
-            turn(draw(min(prompts, 12), min(queries, 12)))  # warms up, and checks before timing
-            turns = [turn(draw(prompts, queries)) for _ in range(repeats)]
+            checked_turns([draw(min(prompts, 12), 12)])  # warms up, and checks before timing
+            turns = checked_turns([draw(prompts, queries) for _ in range(repeats)])
             limit = matmul_gflops(hardware.DTYPES[spec.dtype], device)
             first = len(records)
             for name in peers:
@@ -165,11 +168,14 @@ def host_rate(loads: Loads) -> dict[str, Any]:
     return {"model": loads.spec.model, "host_tokens_per_s": np.median([n / s for s, n in runs])}
 
 
-def check_agreement(readings: dict[str, Readings], dtype: str) -> None:
-    (first, expected), *others = readings.items()
-    for name, got in others:
-        calls = min(len(expected.logprobs), len(got.logprobs))
-        a, b = expected.logprobs[:calls], got.logprobs[:calls]
+def check_agreement(turns: Sequence[dict[str, Readings]], dtype: str) -> None:
+    """Over all turns at once, since on a single query a 16-bit head's rounding can be large."""
+    first, *others = turns[0]
+    for name in others:
+        pairs = [
+            pair for t in turns for pair in zip(t[first].logprobs, t[name].logprobs, strict=False)
+        ]
+        a, b = np.array(pairs).swapaxes(0, 1)
         # Long labels add up the errors of many tokens.
         error = np.mean(np.abs(a - b) / np.maximum(1, np.abs(a) / 10))
         if not error < _AGREEMENT[dtype]:

@@ -86,6 +86,11 @@ def _linear(module: Any, activation: tuple[str, str] = IDENTITY) -> Any:
     return fastest_linear(weight, module.bias, activation)
 
 
+def _is_plain_linear(module: nn.Module) -> bool:
+    """PyTorch's linear layer or one of ours, but not a wrapper around one."""
+    return hasattr(module, "in_features") and not list(module.children())
+
+
 def _activation(module: nn.Module) -> tuple[str, str] | None:
     if any(True for _ in module.parameters()):
         return None
@@ -174,7 +179,7 @@ def skip_unscored_rows(
     hooks = [
         module.register_forward_pre_hook(watch(name))
         for name, module in model.named_modules()
-        if (isinstance(module, FeedForward | Conv1D) or hasattr(module, "in_features"))
+        if (isinstance(module, FeedForward | Conv1D) or _is_plain_linear(module))
         and module is not head
         and id(module) not in inside
         and "expert" not in name  # experts see whichever rows the router sends them
