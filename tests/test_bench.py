@@ -16,6 +16,7 @@ from ameicl.bench.speed import check_agreement
 from ameicl.bench.studies import STUDIES
 from ameicl.cli.main import run
 from ameicl.engine.job import Readings
+from ameicl.errors import EngineError
 from ameicl.run.store import Store
 from ameicl.valuation.problem import Trial
 
@@ -245,5 +246,5 @@ def test_peers_must_agree_over_all_turns():
         return [{"a": exact, "b": Readings({"logprobs": np.full((1, 2), e - 1)})} for e in errors]
 
     check_agreement(turns(0.45, 0.0, 0.1), "bfloat16")
-    with pytest.raises(ameicl.EngineError, match=r"b and a disagree by 0\.4"):
+    with pytest.raises(EngineError, match=r"b and a disagree by 0\.4"):
         check_agreement(turns(0.5, 0.3), "bfloat16")
