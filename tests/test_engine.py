@@ -54,6 +54,18 @@ def test_scores_equal_a_plain_forward_pass(kind, packed, tmp_path):
     )
 
 
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_every_architecture_runs_in_bfloat16(kind, tmp_path):
+    texts, model = (*few_shot(2, 3), LABELS), tiny_model(kind).bfloat16()
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    own = plain_scores(model, tiny_tokenizer(), *texts)
+    exact = plain_scores(model.float(), tiny_tokenizer(), *texts)
+    engine = ameicl.load_engine(str(tmp_path), "hf", "bfloat16")
+    assert kind not in PACKED or "(packed" in engine.name
+    assert np.abs(engine.score(*texts).logprobs - exact).mean() < 2 * np.abs(own - exact).mean()
+
+
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_real_models(name):
     prefixes, queries = few_shot(1, 2)
