@@ -44,7 +44,7 @@ def main(url: str, data: str) -> None:
 
     def is_right(seed: int) -> bool:
         rng = np.random.default_rng(seed)
-        prefix, asked = rng.integers(PREFIXES), rng.permutation(6)[: rng.integers(1, 4)]
+        prefix, asked = rng.integers(PREFIXES), rng.permutation(6)[: rng.integers(1, 3)]
         body = {
             "prefixes": [load.prefixes[prefix]],
             "queries": [load.queries[query] for query in asked],

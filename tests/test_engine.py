@@ -233,3 +233,23 @@ def test_memory_does_not_grow_with_the_shapes_met(tiny_folder):
     )
     early_mb, late_mb = map(int, printed.split())
     assert late_mb < early_mb + 40
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory figures")
+def test_a_long_cached_prefix_is_exact_and_its_memory_goes_back():
+    def resident_mb():
+        return int(Path("/proc/self/statm").read_text().split()[1]) / 256
+
+    wide = {"head_dim": 2048, "max_position_embeddings": 512, "initializer_range": 0.02}
+    engine = HFEngine(tiny_model("llama", **wide), tiny_tokenizer())
+    prefix = list(range(2, 402))
+    job = Job([pack([*prefix, 5])], [Labels.of_tokens([7, 9])], keep=[pack(prefix)])
+    engine.run(job)
+    hit = engine.run(job)
+    with torch.no_grad():
+        logits = tiny_model("llama", **wide)(torch.tensor([[*prefix, 5]])).logits[0, -1]
+    assert hit.computed_tokens == 1
+    np.testing.assert_allclose(hit.logprobs[0], logits.log_softmax(-1)[[7, 9]], atol=1e-3)
+    cached_mb, before = engine._path.cache.size / 2**20, resident_mb()
+    engine.forget_prefixes()
+    assert cached_mb > 10 and before - resident_mb() > 0.9 * cached_mb

@@ -1,6 +1,7 @@
 """The device, its fastest dtype, and the process's memory."""
 
 import ctypes
+import mmap
 import os
 import platform
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from ameicl.errors import InputError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_LEAST_MAPPED = 1 << 16  # bytes, since a process may have only so many mappings
 
 
 def resolve_device(device: str | None) -> str:
@@ -56,6 +58,19 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 512 << 20)
         libc.mallopt(top_pad, 64 << 20)  # the same, for the heaps of other threads
+
+
+def set_apart(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Move long-lived tensors to pages of their own, which the system gets back when they go.
+
+    Left among the activations, they would pin every thread's heap at several times their size.
+    """
+    sizes = [tensor.nbytes for tensor in tensors]
+    if sum(sizes) < _LEAST_MAPPED or not all(tensor.is_cpu for tensor in tensors):
+        return tensors
+    pages = mmap.mmap(-1, sum(sizes), access=mmap.ACCESS_COPY)
+    parts = torch.frombuffer(pages, dtype=torch.uint8).split(sizes)
+    return [p.view(t.dtype).view(t.shape).copy_(t) for p, t in zip(parts, tensors, strict=True)]
 
 
 def bound_kernel_caches() -> None:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from ameicl.engine.hardware import set_apart
 from ameicl.engine.job import Ids, length
 from ameicl.engine.prefix_map import PrefixMap
 from ameicl.engine.trie import Trie
@@ -118,7 +119,7 @@ class PackedPath:
             states = self.lanes.run([partial(self._forward, trie, *each[:2]) for each in some])
             for hidden, (rows, state, kept) in zip(states, some, strict=True):
                 for ids, kv in zip(kept, state.saved, strict=False):
-                    self.cache.put(ids, kv, sum(tensor.nbytes for tensor in kv))
+                    self.cache.put(ids, set_apart(kv), sum(tensor.nbytes for tensor in kv))
                 yield hidden, len(rows)
 
     def _passes(
