@@ -3,6 +3,11 @@ import os
 
 import pytest
 import torch
+
+# Triton reads this when it is imported, which importing transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from support import EXAMPLE, tiny_model, tiny_tokenizer
 
 import ameicl
@@ -16,8 +21,6 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 else:  # `pytest -m gpu` must work on a GPU machine that has only pytest
     collect_ignore = ["test_data.py", "test_encoding.py", "test_engine.py", "test_valuation.py"]
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(items):
