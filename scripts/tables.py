@@ -1,14 +1,16 @@
-"""Rewrite the tables in docs/ from the records in docs/records/.
+"""Rewrite the tables and the figure in docs/ from the records in docs/records/.
 
-A table stands between `<!-- table: NAME -->` and `<!-- end -->`.
+A table stands between `<!-- table: NAME [ARGUMENT] -->` and `<!-- end -->`.
 """
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 from ameicl.bench import output
+from ameicl.bench.studies import STUDIES
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -17,6 +19,11 @@ def records(pattern: str) -> list[dict[str, Any]]:
     paths = sorted((DOCS / "records").glob(f"{pattern}.json"))
     found = [record for path in paths for record in json.loads(path.read_text())]
     return [record | {"model": record["model"].split("/")[-1]} for record in found]
+
+
+def _used(rows: list[dict[str, Any]], columns: dict[str, str]) -> str:
+    """A table without its empty columns."""
+    return output.table(rows, {k: v for k, v in columns.items() if any(r.get(k) for r in rows)})
 
 
 def quality() -> str:
@@ -34,18 +41,79 @@ def quality() -> str:
     return output.table([*lines, {"task": "mean", **mean}], columns)
 
 
-def speed() -> str:
-    timed = [record for record in records("speed") if "peer" in record]
-    for record in timed:
-        record["range"] = f"{record['slowest']:.1f} to {record['fastest']:.1f}"
-    columns = {"model": "", "shape": "", "peer": "", "queries_per_s": ".1f", "range": ""}
-    columns |= {"our_lead": ".2f", "tokens_per_query": ".1f", "share_of_limit": ".0%"}
-    return output.table(timed, columns | {"peak_gb": ".1f"})
+def comparison(task: str) -> str:
+    figures = dict.fromkeys(("mean", "std", "worst", "single"), ".1f")
+    return output.table(records(f"compare-{task}"), {"method": "", "tokens": ",.0f", **figures})
 
 
-TABLES = {"quality": quality, "speed": speed}
+def cost(name: str) -> str:
+    columns = {"method": "", "calls": ",", "tokens": ",", "device_seconds": ",.1f"}
+    columns |= {"projected_seconds": ",.1f", "device_hours": ".4f"}
+    return _used(records(f"cost-{name}"), columns)
+
+
+def studies() -> str:
+    """The stable-set mean at each level: the paper's method's, and its baselines'."""
+    rows = []
+    for name in STUDIES:
+        means: dict[str, list[str]] = {}
+        for record in (found := [r for r in records(f"studies/{name}") if "level" in r]):
+            means.setdefault(record["method"], []).append(f"{record['mean']:.0f}")
+        if found:
+            levels = dict.fromkeys(str(record["level"]).split("/")[-1] for record in found)
+            rows.append(
+                {
+                    "study": name,
+                    "levels": "ten" if name == "templates" else ", ".join(levels),
+                    "paper": ", ".join(means.pop("paper")),
+                    "baselines": "; ".join(f"{m} {', '.join(each)}" for m, each in means.items()),
+                }
+            )
+    return output.table(rows, dict.fromkeys(rows[0], ""))
+
+
+def _range(record: dict[str, Any]) -> str | None:
+    return "{slowest:.1f} to {fastest:.1f}".format(**record) if "slowest" in record else None
+
+
+def speed(dtype: str) -> str:
+    """A row for each load, with the lead over the faster of vLLM's modes."""
+    rows: dict[tuple[str, ...], dict[str, Any]] = {}
+    for record in filter(lambda record: "peer" in record, records(f"speed-{dtype}*")):
+        shots = f", {record['shots']} shots" if record["shots"] else ""
+        record |= {"data": record["data"].split("/")[0] + shots, "range": _range(record)}
+        row = rows.setdefault((record["model"], record["data"], record["shape"]), record)
+        row[record["peer"].removeprefix("ameicl-")] = record["queries_per_s"]
+        if record["peer"].startswith("vllm"):
+            row["lead"] = min(row.get("lead", math.inf), row["ameicl"] / record["queries_per_s"])
+            if "tokens_per_query" in record:
+                row["vllm_tokens"] = record["tokens_per_query"] / row["tokens_per_query"]
+    peers = ("strings", "unpacked", "plain", "vllm-eager", "vllm-compiled")
+    columns = {"model": "", "data": "", "shape": "", "ameicl": ".1f", "range": ""}
+    columns |= dict.fromkeys(peers, ".1f") | {"lead": ".2f", "vllm_tokens": ".2f"}
+    return _used(list(rows.values()), columns | {"share_of_limit": ".0%", "peak_gb": ".1f"})
+
+
+def serving() -> str:
+    columns = {"peer": "", "queries_per_s": ".1f", "range": "", "p50_ms": ",.0f", "p99_ms": ",.0f"}
+    named = [r | {"peer": r["peer"].rstrip(" 12"), "range": _range(r)} for r in records("serve")]
+    return output.table(named, columns)
+
+
+TABLES = {f.__name__: f for f in (quality, comparison, cost, studies, speed, serving)}
+
+
+def filled(marked: re.Match[str]) -> str:
+    name, *arguments = marked[2].split()
+    return f"{marked[1]}{TABLES[name](*arguments)}\n{marked[3]}"
+
 
 if __name__ == "__main__":
     marked = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.S)
     for page in DOCS.glob("*.md"):
-        page.write_text(marked.sub(lambda m: f"{m[1]}{TABLES[m[2]]()}\n{m[3]}", page.read_text()))
+        page.write_text(marked.sub(filled, page.read_text()))
+    panels = {
+        f"{title}, gpt2": output.accuracy_against_cost(records(f"compare-{task}"))
+        for task, title in (("sst2", "SST-2"), ("subj", "Subj"))
+    }
+    output.figure(DOCS / "accuracy-against-cost.png", panels)
