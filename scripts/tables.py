@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ameicl.bench import output
-from ameicl.bench.studies import STUDIES
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -52,26 +51,6 @@ def cost(name: str) -> str:
     return _used(records(f"cost-{name}"), columns)
 
 
-def studies() -> str:
-    """The stable-set mean at each level: the paper's method's, and its baselines'."""
-    rows = []
-    for name in STUDIES:
-        means: dict[str, list[str]] = {}
-        for record in (found := [r for r in records(f"studies/{name}") if "level" in r]):
-            means.setdefault(record["method"], []).append(f"{record['mean']:.0f}")
-        if found:
-            levels = dict.fromkeys(str(record["level"]).split("/")[-1] for record in found)
-            rows.append(
-                {
-                    "study": name,
-                    "levels": "ten" if name == "templates" else ", ".join(levels),
-                    "paper": ", ".join(means.pop("paper")),
-                    "baselines": "; ".join(f"{m} {', '.join(each)}" for m, each in means.items()),
-                }
-            )
-    return output.table(rows, dict.fromkeys(rows[0], ""))
-
-
 def _range(record: dict[str, Any]) -> str | None:
     return "{slowest:.1f} to {fastest:.1f}".format(**record) if "slowest" in record else None
 
@@ -100,7 +79,7 @@ def serving() -> str:
     return output.table(named, columns)
 
 
-TABLES = {f.__name__: f for f in (quality, comparison, cost, studies, speed, serving)}
+TABLES = {f.__name__: f for f in (quality, comparison, cost, speed, serving)}
 
 
 def filled(marked: re.Match[str]) -> str:
@@ -114,6 +93,6 @@ if __name__ == "__main__":
         page.write_text(marked.sub(filled, page.read_text()))
     panels = {
         f"{title}, gpt2": output.accuracy_against_cost(records(f"compare-{task}"))
-        for task, title in (("sst2", "SST-2"), ("subj", "Subj"))
+        for task, title in (("sst2", "SST-2"), ("subj", "Subj (a small sample)"))
     }
     output.figure(DOCS / "accuracy-against-cost.png", panels)
