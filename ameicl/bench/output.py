@@ -101,7 +101,7 @@ def accuracy_against_cost(records: Records) -> Callable[[Any], None]:
         axes.plot(
             [], [], "o", color="#57606a", fillstyle="none", label="mean of the method's prompts"
         )
-        axes.legend(frameon=False, fontsize=8, loc="upper left")
+        axes.legend(fontsize=8, loc="upper left")
         axes.set(
             xscale="log",
             xlabel="tokens computed to choose (leftmost: none)",
