@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import resource
 import shutil
 import signal
@@ -9,6 +10,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -18,6 +20,7 @@ from support import COMMAND, GPT2, ROOT, SMOL, example_rows, wait_for
 import ameicl
 from ameicl.cli.main import run
 from ameicl.engine.job import unpack
+from ameicl.run import progress
 
 BUDGET = 30_000
 
@@ -404,3 +407,20 @@ def test_every_stored_format_opens(stored, tmp_path):
     updated = ameicl.value(example_rows()[:13], example_rows("dev")[:6], **options)
     assert updated.values.value.notna().all()
     assert updated.about["dev"]["random_prompts"] == result.about["dev"]["random_prompts"]
+
+
+def test_progress_allows_for_an_engine_that_computes_more_than_is_necessary(
+    tiny_engine, files, monkeypatch, capsys
+):
+    def wasteful(job, real=tiny_engine._run):
+        return replace(readings := real(job), computed_tokens=2 * readings.computed_tokens)
+
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    shown = []
+    for engine_run in (tiny_engine._run, wasteful):
+        monkeypatch.setattr(tiny_engine, "_run", engine_run)
+        ameicl.value(*files[:2], engine=tiny_engine)
+        lines = re.findall(r"Scoring prompts: (\d+)%", capsys.readouterr().err)
+        shown.append(list(map(int, lines)))
+    assert len(shown[0]) > 5 and shown[0][1] < 90
+    np.testing.assert_allclose(*shown, atol=1)

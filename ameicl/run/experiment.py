@@ -80,7 +80,8 @@ def run_experiment(
     clean_limit = None if limit is None else int(limit * share)
     problem = bench.problem
     bench.scoring.reset_usage()
-    with showing(bench.scoring, "Scoring prompts", clean_limit or planned, progress):
+    capped = settings.budget is not None
+    with showing(bench.scoring, "Scoring prompts", clean_limit or planned, progress, capped):
         try:
             if settings.method == "paper":
                 search = paper.run(problem, bench, _rng(settings), clean_limit, variant)

@@ -14,8 +14,14 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 @contextmanager
-def showing(scoring: Scoring, what: str, tokens: float, enabled: bool = True) -> Iterator[None]:
-    """A bar in a terminal or notebook; in a log, a line now and then."""
+def showing(
+    scoring: Scoring, what: str, tokens: float, enabled: bool = True, capped: bool = False
+) -> Iterator[None]:
+    """A bar in a terminal or notebook; in a log, a line now and then.
+
+    `tokens` are the necessary ones, and the engine is expected to go on exceeding them as it has so
+    far, unless they are `capped` by a budget.
+    """
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
     columns = (
@@ -28,16 +34,19 @@ def showing(scoring: Scoring, what: str, tokens: float, enabled: bool = True) ->
     task = bar.add_task("", total=tokens)
     start = printed = time.monotonic()
     done = computed = 0
+    surplus_before = scoring.surplus_tokens
 
     def advance(count: int, stored: bool) -> None:
         nonlocal done, computed, printed
         done, computed, now = done + count, computed + (0 if stored else count), time.monotonic()
         if computed:
-            left = f"{duration(max(tokens - done, 0) * (now - start) / computed)} left"
-            bar.update(task, completed=done, description=left)
+            surplus = 0 if capped else scoring.surplus_tokens - surplus_before
+            total = tokens * computed / max(computed - surplus, 1)
+            left = f"{duration(max(total - done, 0) * (now - start) / computed)} left"
+            bar.update(task, total=total, completed=done, description=left)
             if enabled and not live and now - printed > _SECONDS_BETWEEN_LINES:
                 printed = now
-                console.print(f"{what}: {min(done / tokens, 1):.0%}, about {left}", highlight=False)
+                console.print(f"{what}: {min(done / total, 1):.0%}, about {left}", highlight=False)
 
     outer, scoring.on_batch = scoring.on_batch, advance
     try:

@@ -47,6 +47,7 @@ class Scoring:
         self.answer_tokens = answer_tokens
         self.usage = Usage()
         self.busy_seconds = 0.0  # spent on the engine by this object
+        self.surplus_tokens = 0  # computed by this object beyond the necessary ones, as vLLM does
         self.on_batch: Callable[[int, bool], None] = lambda tokens, stored: None
         self._charged: set[bytes] = set()
 
@@ -164,6 +165,7 @@ class Scoring:
         else:
             readings = engine.run(job)
             tokens, cached = readings.computed_tokens, readings.cached_tokens
+            self.surplus_tokens += tokens - job.necessary_tokens()
             if not np.isfinite(readings.logprobs).all():
                 raise EngineError(f"{engine.info.model} gave an infinite score; try float32")
             parts = [_without_absent_options(readings.logprobs, asked)]
