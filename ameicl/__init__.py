@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from ameicl.engine.base import Engine, Scores
     from ameicl.engine.factory import load_engine
     from ameicl.errors import AmeiclError, EngineError, InputError
-    from ameicl.run.export import export
+    from ameicl.integrations.export import export
     from ameicl.run.pipeline import value
+    from ameicl.run.predict import predict
     from ameicl.run.report import report
     from ameicl.run.result import Result
     from ameicl.run.settings import Settings
-    from ameicl.run.use import evaluate, predict
+    from ameicl.run.use import evaluate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,12 +37,13 @@ _HOMES = {
     "errors": ("AmeiclError", "EngineError", "InputError"),
     "engine.base": ("Engine", "Scores"),
     "engine.factory": ("load_engine",),
-    "run.export": ("export",),
+    "integrations.export": ("export",),
     "run.pipeline": ("value",),
     "run.report": ("report",),
     "run.result": ("Result",),
     "run.settings": ("Settings",),
-    "run.use": ("evaluate", "predict"),
+    "run.predict": ("predict",),
+    "run.use": ("evaluate",),
 }
 
 

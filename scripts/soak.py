@@ -13,7 +13,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from ameicl import Settings
-from ameicl.bench.loads import Loads
+from ameicl.bench.speed.loads import Loads
 from ameicl.engine.factory import EngineSpec
 
 ROUNDS, REQUESTS, CLIENTS = 10, 1000, 32

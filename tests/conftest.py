@@ -20,7 +20,14 @@ if importlib.util.find_spec("hypothesis"):
     )
     settings.load_profile("seeded")
 else:  # `pytest -m gpu` must work on a GPU machine that has only pytest
-    collect_ignore = ["test_data.py", "test_encoding.py", "test_engine.py", "test_valuation.py"]
+    collect_ignore = [
+        "data",
+        "programs",
+        "run",
+        "valuation",
+        "engine/test_encoding.py",
+        "engine/test_engine.py",
+    ]
 
 
 def pytest_collection_modifyitems(items):

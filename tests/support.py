@@ -16,9 +16,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ameicl.engine.hf.packed import _layout
+from ameicl.engine.hf.trie import Trie
 from ameicl.engine.job import pack
-from ameicl.engine.packed import _layout
-from ameicl.engine.trie import Trie
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "ameicl" / "example"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ameicl.run.folder import write_text
+from ameicl.data.files import write_text
 
 Records = Sequence[dict[str, Any]]
 

@@ -10,8 +10,8 @@ from ameicl.cli.options import command, names, positive
 from ameicl.errors import InputError
 
 if TYPE_CHECKING:
-    from ameicl.bench.arena import Protocol
-    from ameicl.bench.datasets import Sample
+    from ameicl.bench.quality.arena import Protocol
+    from ameicl.bench.quality.datasets import Sample
 
 _QUICK = {
     "pool_size": 60,
@@ -104,9 +104,9 @@ def _add_common(parser: ArgumentParser) -> None:
 
 
 def _sizes(arguments: Namespace) -> tuple["Sample", "Protocol"]:
-    from ameicl.bench.arena import Protocol
-    from ameicl.bench.datasets import Sample
-    from ameicl.run.writers import check_target
+    from ameicl.bench.quality.arena import Protocol
+    from ameicl.bench.quality.datasets import Sample
+    from ameicl.data.writers import check_target
 
     check_target(arguments.out, arguments.overwrite, [".json"])
     arguments.cache = arguments.cache or arguments.out.parent / "scores"
@@ -118,7 +118,7 @@ def _sizes(arguments: Namespace) -> tuple["Sample", "Protocol"]:
 
 
 def _methods(arguments: Namespace) -> list[str]:
-    from ameicl.bench.methods import METHODS, check_names
+    from ameicl.bench.quality.methods import METHODS, check_names
 
     check_names(methods := arguments.methods or list(METHODS))
     return methods
@@ -126,9 +126,9 @@ def _methods(arguments: Namespace) -> list[str]:
 
 def compare(arguments: Namespace) -> None:
     """Accuracy and cost of ameicl and the baselines, on the same engine and test prompts."""
-    from ameicl.bench import compare as comparison
     from ameicl.bench import output
-    from ameicl.bench.datasets import load_task
+    from ameicl.bench.quality import compare as comparison
+    from ameicl.bench.quality.datasets import load_task
 
     (sample, protocol), methods, first = (
         _sizes(arguments),
@@ -159,10 +159,10 @@ def compare(arguments: Namespace) -> None:
 
 def cost(arguments: Namespace) -> None:
     """Calls, tokens and GPU-hours of each method, measured or projected."""
-    from ameicl.bench import compare as comparison
     from ameicl.bench import output
-    from ameicl.bench.cost import CountingEngine, costs
-    from ameicl.bench.datasets import load_task
+    from ameicl.bench.quality import compare as comparison
+    from ameicl.bench.quality.cost import CountingEngine, costs
+    from ameicl.bench.quality.datasets import load_task
     from ameicl.engine.encoding import Encoder
     from ameicl.run.store import Store
 
@@ -206,7 +206,8 @@ def cost(arguments: Namespace) -> None:
 
 def study(arguments: Namespace) -> None:
     """Rerun one of the paper's studies."""
-    from ameicl.bench import output, studies, study_runner
+    from ameicl.bench import output
+    from ameicl.bench.quality import studies, study_runner
 
     sample, protocol = _sizes(arguments)
     base = studies.Condition(

@@ -73,14 +73,14 @@ def _add_load(parser: ArgumentParser) -> None:
 
 
 def _check_out(arguments: Namespace) -> None:
-    from ameicl.run.writers import check_target
+    from ameicl.data.writers import check_target
 
     if arguments.out:
         check_target(arguments.out, arguments.overwrite, [".json"])
 
 
 def _loads(arguments: Namespace) -> Any:
-    from ameicl.bench.loads import Loads
+    from ameicl.bench.speed.loads import Loads
 
     _check_out(arguments)
     arguments.model = arguments.model or "openai-community/gpt2"
@@ -104,7 +104,7 @@ def _finish(arguments: Namespace, records: list[dict[str, Any]], *tables: dict[s
 
 def speed(arguments: Namespace) -> None:
     """Queries per second of the engine, vLLM and a plain transformers loop, side by side."""
-    from ameicl.bench import speed as bench
+    from ameicl.bench.speed import peers as bench
 
     loads, peers = _loads(arguments), arguments.peers or bench.default_peers()
     records = bench.speed(loads.spec, loads.draw, arguments.shapes, peers, arguments.repeats)
@@ -122,7 +122,7 @@ def speed(arguments: Namespace) -> None:
 
 def serve(arguments: Namespace) -> None:
     """Throughput and latency of servers under many small requests, beside the engine in process."""
-    from ameicl.bench.serving import serving
+    from ameicl.bench.speed.serving import serving
 
     records = serving(
         _loads(arguments), arguments.url, arguments.clients, arguments.requests, arguments.repeats
@@ -143,7 +143,7 @@ def serve(arguments: Namespace) -> None:
 
 def scaling(arguments: Namespace) -> None:
     """Throughput of --workers Ray workers against one, and what the driver can feed."""
-    from ameicl.bench.scaling import scaling as bench
+    from ameicl.bench.speed.scaling import scaling as bench
 
     records = bench(_loads(arguments), arguments.repeats)
     _finish(
@@ -155,7 +155,7 @@ def scaling(arguments: Namespace) -> None:
 
 def gpu(arguments: Namespace) -> None:
     """The engine and the fused head on random-weight models of real shapes; needs no network."""
-    from ameicl.bench.gpu import gpu_bench
+    from ameicl.bench.speed.gpu import gpu_bench
 
     _check_out(arguments)
     common = {"shape": "", "peer": ""}

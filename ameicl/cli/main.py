@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from ameicl.cli import bench, runs, serve
+from ameicl.cli import bench, predict, runs, serve
 from ameicl.errors import AmeiclError
 
 
@@ -18,7 +18,7 @@ def build_parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (runs, serve, bench):
+    for module in (runs, predict, serve, bench):
         module.register(commands)
     return parser
 

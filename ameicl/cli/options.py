@@ -24,6 +24,12 @@ def command(commands: Any, name: str, run: Callable[[Namespace], None]) -> Argum
     return parser
 
 
+def command_on_a_run(commands: Any, name: str, run: Callable[[Namespace], None]) -> ArgumentParser:
+    parser = command(commands, name, run)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
+    return parser
+
+
 def positive(text: str) -> int:
     if (number := int(text)) < 1:
         raise ValueError(text)
@@ -66,8 +72,15 @@ def add_engine(parser: ArgumentParser, model_help: str = "Hugging Face id or fol
     group.add_argument("--ray-address", metavar="ADDRESS", help="an existing Ray cluster")
 
 
+def add_encoding(parser: Any) -> None:
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of text files that are not Unicode, such as cp1252"
+    )
+
+
 def add_task(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("data and prompt")
+    add_encoding(group)
     group.add_argument(
         "--template",
         type=escaped,

@@ -69,7 +69,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/example"), metavar="DIR")
     options.add_engine(parser, f"default: {EXAMPLE_MODEL}")
 
-    parser = _using_a_run(commands, "evaluate", evaluate)
+    parser = options.command_on_a_run(commands, "evaluate", evaluate)
     parser.add_argument("--test", required=True, metavar="FILE")
     parser.add_argument(
         "--prompts",
@@ -80,38 +80,14 @@ def register(commands: Any) -> None:
     )
     options.add_engine(parser, "default: the run's own")
 
-    parser = _using_a_run(commands, "predict", predict)
-    parser.add_argument("file", metavar="FILE")
-    parser.add_argument(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="FILE",
-        help="CSV, TSV, JSON, JSONL, Parquet or xlsx",
-    )
-    parser.add_argument("--overwrite", action="store_true")
-    parser.add_argument(
-        "--no-offsets",
-        dest="offsets",
-        action="store_false",
-        help="leave out the fitted label offsets",
-    )
-    options.add_engine(parser, "default: the run's own")
-
-    parser = _using_a_run(commands, "export", export)
+    parser = options.command_on_a_run(commands, "export", export)
     parser.add_argument(
         "--format", required=True, metavar="NAME", help="text, messages, langchain, dspy or lm-eval"
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--overwrite", action="store_true")
 
-    _using_a_run(commands, "report", report)
-
-
-def _using_a_run(commands: Any, name: str, run: Any) -> Any:
-    parser = command(commands, name, run)
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
-    return parser
+    options.command_on_a_run(commands, "report", report)
 
 
 def value(arguments: Namespace) -> None:
@@ -157,8 +133,8 @@ def example(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     """Test many prompts from a run's stable set: their mean, spread and worst."""
+    from ameicl.data.files import write_text
     from ameicl.run import use
-    from ameicl.run.folder import write_text
     from ameicl.run.result import Result
     from ameicl.run.summary import figure
 
@@ -174,31 +150,12 @@ def evaluate(arguments: Namespace) -> None:
     write_text(path, (path.read_text("utf-8") if path.exists() else "") + json.dumps(found) + "\n")
 
 
-def predict(arguments: Namespace) -> None:
-    """Label a file with a run's prompt."""
-    from ameicl.run import use, writers
-    from ameicl.run.result import Result
-
-    result = Result.load(arguments.folder)
-    writers.check_target(arguments.out, arguments.overwrite, writers.SUFFIXES)
-    spec = use.spec_of(result, **options.engine_options(arguments))
-    found = use.predict(result, arguments.file, spec, arguments.offsets)
-    writers.write_records(arguments.out, found.records)
-    remarks = [f"Wrote {len(found.records):,} rows to {arguments.out}"]
-    remarks += [
-        f"{n:,} {kind}" for kind, n in (("empty", found.empty), ("shortened", found.shortened)) if n
-    ]
-    remarks += ["with label offsets"] if found.used_offsets else []
-    remarks += [] if found.accuracy is None else [f"accuracy {found.accuracy:.1f}%"]
-    print("; ".join(remarks) + ".")
-
-
 def export(arguments: Namespace) -> None:
     """Write a run's prompt for another tool."""
-    from ameicl.run.export import export as exported
-    from ameicl.run.folder import write_text
+    from ameicl.data.files import write_text
+    from ameicl.data.writers import check_target
+    from ameicl.integrations.export import export as exported
     from ameicl.run.result import Result
-    from ameicl.run.writers import check_target
 
     text = exported(Result.load(arguments.folder), arguments.format)
     if arguments.out is None:
@@ -210,7 +167,7 @@ def export(arguments: Namespace) -> None:
 
 def report(arguments: Namespace) -> None:
     """Write DIR/report.html, one self-contained page about a run."""
-    from ameicl.run.folder import write_text
+    from ameicl.data.files import write_text
     from ameicl.run.report import report as page
     from ameicl.run.result import Result
 

@@ -4,8 +4,8 @@ from argparse import Namespace
 from typing import Any
 
 from ameicl.cli import options
-from ameicl.engine.server.limits import Limits
 from ameicl.errors import require
+from ameicl.server.limits import Limits
 
 
 def register(commands: Any) -> None:
@@ -32,5 +32,5 @@ def register(commands: Any) -> None:
 def serve(arguments: Namespace) -> None:
     """Serve prompt scoring over HTTP."""
     limits = Limits(**{name: getattr(arguments, name) for name in vars(Limits())})
-    app = require("ameicl.engine.server.app", "serve")
+    app = require("ameicl.server.app", "serve")
     app.serve(options.engine_spec(arguments), arguments.host, arguments.port, limits)

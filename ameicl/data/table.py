@@ -66,7 +66,7 @@ def cell_text(cell: Any) -> str:
     return "" if cell is None or type(cell).__name__ in ("NAType", "NaTType") else str(cell)
 
 
-def read_table(source: Source, role: str) -> Table:
+def read_table(source: Source, role: str, encoding: str | None = None) -> Table:
     """`role` names a source that has no name of its own in messages."""
     if isinstance(source, Table):
         return source

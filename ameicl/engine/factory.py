@@ -72,7 +72,7 @@ class EngineSpec:
 
     def _load(self) -> Engine:
         if self.is_remote:
-            from ameicl.engine.remote import connect
+            from ameicl.engine.backends.remote import connect
 
             engine = connect(
                 self.engine, self.model, self.revision, self.trust_remote_code, **self.options
@@ -82,11 +82,12 @@ class EngineSpec:
             return engine
         if self.uses_ray:
             require("ray", "ray")
-            from ameicl.engine.ray_pool import RayEngine
+            from ameicl.engine.backends.ray_pool import RayEngine
 
             return RayEngine(self)
-        from ameicl.engine import hardware, vllm_local
-        from ameicl.engine.hf import HFEngine
+        from ameicl.engine import hardware
+        from ameicl.engine.backends import vllm_local
+        from ameicl.engine.hf.engine import HFEngine
 
         device = hardware.resolve_device(self.device)
         dtype = hardware.resolve_dtype(self.dtype, device)

@@ -1,6 +1,5 @@
 """A run folder: one process at a time, one experiment, and nothing overwritten."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,26 +7,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ameicl.data.files import write_text
 from ameicl.errors import InputError
 from ameicl.run.store import Store
 
 STORE = "scores.sqlite"
 RESULTS = ("values.csv", "prompt.txt", "result.json")
 _DERIVED = ("report.html", "evaluations.jsonl")
-
-
-def write_text(path: Path, text: str) -> None:
-    """Readers see the old file or the whole new one, even on a full disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _set_aside(folder: Path, names: tuple[str, ...]) -> None:

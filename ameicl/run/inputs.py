@@ -27,8 +27,11 @@ def read_inputs(
     held_out: list[Example] | None = None,
 ) -> Inputs:
     """`held_out` is the dev set of an earlier version of this pool, which an update must keep."""
-    tables = [read_table(pool, "pool"), *([] if dev is None else [read_table(dev, "dev")])]
-    test_table = None if test is None else read_table(test, "test")
+    tables = [
+        read_table(pool, "pool", settings.encoding),
+        *([] if dev is None else [read_table(dev, "dev", settings.encoding)]),
+    ]
+    test_table = None if test is None else read_table(test, "test", settings.encoding)
     try:
         task = infer_task(
             tables,

@@ -119,7 +119,9 @@ def _claim_data(
     store: Store, inputs: Inputs, settings: Settings, earlier: dict[str, Any] | None
 ) -> None:
     task = inputs.splits.task
-    identity = {k: v for k, v in settings.as_json().items() if k not in (*_REFITTED, "budget")}
+    identity = {
+        k: v for k, v in settings.as_json().items() if k not in (*_REFITTED, "budget", "encoding")
+    }
     identity |= {
         "template": task.template,
         "labels": list(task.labels),

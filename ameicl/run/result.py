@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ameicl.data import cells
 from ameicl.data.task import Example, Task
 from ameicl.errors import InputError, first_line
-from ameicl.run import cells, folder
+from ameicl.run import folder
 
 if TYPE_CHECKING:
     import pandas as pd

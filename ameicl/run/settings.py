@@ -22,6 +22,7 @@ class Settings:
     text_column: str | None = None
     label_column: str | None = None
     labels: Mapping[Any, str] | None = None  # a file's label -> the word in the prompt
+    encoding: str | None = None  # of text files
     chat: bool | None = None  # None: if the model has a chat template
     metric: str | Metric | None = None
     eps: float | None = None

@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from ameicl.data.prompter import Prompter
 from ameicl.data.splits import classes_of, is_empty, usable
@@ -103,73 +102,3 @@ def evaluate(
         "chosen": chosen,
         "prompts": scores,
     }
-
-
-@dataclass(frozen=True, eq=False)
-class Predictions:
-    records: list[dict[str, Any]]  # each input record, with `prediction` and the probabilities
-    accuracy: float | None  # over the labelled rows that the prompt does not show
-    used_offsets: bool
-    shortened: int
-    empty: int
-
-    def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame(self.records)
-
-
-def predict(
-    result: Result,
-    data: Source,
-    engine: Engine | EngineSpec | None = None,
-    offsets: bool = True,
-    progress: bool = True,
-) -> Predictions:
-    """Label each record with the chosen prompt. Probabilities are shares among the labels."""
-    table, task, prompt = read_table(data, "input"), result.task, result.demonstrations
-    try:
-        examples = task.examples(table)
-    except InputError as error:
-        examples = task.examples(table, labelled=False)
-        log.warning("Accuracy is not reported: %s", error)
-    written = [example for example in examples if not is_empty(example)]
-    if not written:
-        raise InputError(f"{table.name} has no text to label")
-    accuracy, shift = None, result.about["offsets"] if offsets else None
-    with _scoring(result, engine) as scoring:
-        if scoring.engine.info.model != result.about["model"]["name"]:
-            shift = None  # offsets belong to the model that they were fitted on
-        queries, shortened = evaluation.fit_queries(scoring, [prompt], written)
-        if task.labels:
-            with showing(scoring, "Predicting", _tokens(scoring, queries), progress):
-                logits = evaluation.logits_under(scoring, prompt, queries) + np.array(shift or 0.0)
-            outputs = [
-                _labelled(task.labels, query, row)
-                for query, row in zip(queries, logits, strict=True)
-            ]
-            if (counted := evaluation.countable(prompt, queries)).any():
-                accuracy = evaluation.utility(scoring, logits, queries, counted)
-        else:
-            parts = evaluation.in_parts(prompt, [replace(query, label=None) for query in queries])
-            texts = [text for part in parts for text in scoring.write(scoring.job([part]))[0]]
-            outputs = [{"prediction": text} for text in texts]
-    suffix = ""  # the input's own columns are never replaced
-    while any(name + suffix in table.columns for name in outputs[0]):
-        suffix += "_new"
-    by_row = {query.row: output for query, output in zip(queries, outputs, strict=True)}
-    blank = dict.fromkeys(outputs[0])
-    records = [
-        record | {name + suffix: cell for name, cell in by_row.get(row, blank).items()}
-        for row, record in enumerate(table.records)
-    ]
-    return Predictions(
-        records, accuracy, shift is not None, shortened, len(examples) - len(written)
-    )
-
-
-def _labelled(labels: Sequence[str], query: Example, logits: np.ndarray) -> dict[str, Any]:
-    possible = logits[: query.options or None]
-    shares = np.pad(softmax(possible), (0, len(labels) - len(possible))).round(6).tolist()
-    probabilities = {f"p_{label}": share for label, share in zip(labels, shares, strict=True)}
-    return {"prediction": labels[int(possible.argmax())], **probabilities}

@@ -1,0 +1,1 @@
+"""How good each method's prompts are, and what they cost."""

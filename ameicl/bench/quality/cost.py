@@ -1,0 +1,86 @@
+"""Calls, tokens and GPU-hours of each method: measured, or counted and projected."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ameicl.bench.quality import compare
+from ameicl.bench.quality.arena import Arena
+from ameicl.engine.base import Engine, ModelInfo
+from ameicl.engine.encoding import Encoder
+from ameicl.engine.job import Job, Readings, blank_logprobs
+from ameicl.run.scoring import Scoring
+from ameicl.run.store import Store
+
+_SHARE_THE_POOL = ("topprompts-5", "topprompts-10", "condacc", "datamodels")
+_PROMPTS_AT_ONCE = 1000
+
+
+class CountingEngine(Engine):
+    """Counts a job's tokens and answers with noise, so that a method runs without its model."""
+
+    has_hidden_states = True
+    batch_tokens = 1 << 14
+    name = "token count only"
+
+    def __init__(self, info: ModelInfo, encoder: Encoder) -> None:
+        self.info, self.encoder = info, encoder
+        self._rng = np.random.default_rng(0)
+
+    def _run(self, job: Job) -> Readings:
+        blank = blank_logprobs(job)
+        arrays = {"logprobs": blank - self._rng.exponential(size=blank.shape)}
+        arrays |= {"direction": np.zeros(blank.shape), "hidden": self._rng.random((len(job), 2))}
+        return Readings(arrays, job.necessary_tokens())
+
+
+def count(arena: Arena, method: str) -> dict[str, Any]:
+    """Calls and tokens, without a model call. They are exact where a method's prompts do not depend
+    on scores, and close otherwise."""
+    if method in _SHARE_THE_POOL:  # too many scores to hold, at the published size
+        prompts = arena.pool_prompts(arena.protocol.pool_prompts)
+        parts = np.split(prompts, range(_PROMPTS_AT_ONCE, len(prompts), _PROMPTS_AT_ONCE))
+        tokens = sum(arena.bench.cost(part, np.tile(arena.dev, (len(part), 1))) for part in parts)
+        return {"calls": len(prompts) * len(arena.dev), "tokens": tokens}
+    real, engine = arena.scoring, arena.scoring.engine
+    counting = CountingEngine(engine.info, engine.encoder)
+    counting.batch_tokens = engine.batch_tokens
+    arena.scoring = arena.bench.scoring = Scoring(
+        counting, real.prompter, Store(None), None, real.answer_tokens
+    )
+    try:
+        _, cost = compare.select(arena, method)
+    finally:
+        arena.scoring = arena.bench.scoring = real
+    return {"calls": cost["calls"], "tokens": cost["tokens"]}
+
+
+def costs(
+    arena: Arena, task: str, methods: Sequence[str], rate: float | None, run_below: int, gpus: int
+) -> Iterator[dict[str, Any]]:
+    """`rate` is a stated throughput in tokens per second; without one it is measured. Methods of
+    fewer than `run_below` tokens are also run, which checks the projection."""
+    source = "stated" if rate else "measured"
+    rate = rate or arena.bench.measured_rate()
+    pool = None
+    for method in methods:
+        if method in _SHARE_THE_POOL:
+            record = dict(pool := pool or count(arena, method))
+        else:
+            record = count(arena, method)
+        record |= {"projected_seconds": record["tokens"] / rate, "device_seconds": None}
+        if 0 < record["tokens"] < run_below:
+            _, real = compare.select(arena, method)
+            record |= {name: real[name] for name in ("calls", "tokens", "device_seconds")}
+        seconds = record["device_seconds"] or record["projected_seconds"]
+        yield {
+            "method": method,
+            "task": task,
+            **record,
+            "device_hours": gpus * seconds / 3600,
+            "projection": record["device_seconds"] is None and record["tokens"] > 0,
+            "tokens_per_second": rate,
+            "throughput": source,
+            **compare.describe(arena),
+        }

@@ -1,0 +1,1 @@
+"""How fast prompts are scored, beside other engines."""

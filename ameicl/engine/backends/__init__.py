@@ -1,0 +1,1 @@
+"""Engines that run elsewhere: vLLM, Ray workers, and servers behind a URL."""

@@ -1,0 +1,1 @@
+"""The Hugging Face engine: packed and unpacked paths, layer fusion, and the probe."""

@@ -1,0 +1,1 @@
+"""A run in the formats and frameworks of other tools."""

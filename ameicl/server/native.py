@@ -1,0 +1,157 @@
+"""ameicl's own endpoints: prefixes x queries x labels as text, and jobs as token ids."""
+
+import asyncio
+from dataclasses import asdict, replace
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+
+from ameicl.engine.job import WIDTH, Job, Labels, Readings, length
+from ameicl.errors import InputError
+from ameicl.server.service import Body, Served, Service, TokenId
+
+router = APIRouter(tags=["ameicl"])
+Index = Annotated[int, Field(ge=0)]
+_MOST_LABELS = 4096
+_QUICK_SCORES = 4096
+
+
+class ScoreRequest(Body):
+    prefixes: list[str]
+    queries: list[str]
+    labels: list[str] = Field(min_length=1, max_length=_MOST_LABELS)
+    gold: list[Index] | None = Field(
+        None, description="Each query's right label: asks for `direction`"
+    )
+
+
+class ScoreResponse(BaseModel):
+    logprobs: list[list[list[float]]] = Field(
+        description="[prefixes, queries, labels], natural log"
+    )
+    direction: list[list[list[float]]] | None = Field(
+        description="Robust logits are logprobs + eps * direction"
+    )
+    computed_tokens: int
+    cached_tokens: int
+
+
+@router.post("/score", response_model=ScoreResponse)
+async def score(body: ScoreRequest, request: Request, service: Served) -> JSONResponse:
+    """The log-probability of each label after each prefix + query, tokenised as one string."""
+    shape = (len(body.prefixes), len(body.queries), len(body.labels))
+    service.admit(0, max(shape[0], 1) * max(shape[1], 1) * shape[2])
+
+    def build() -> list[Job]:
+        encoder = service.encoder
+        groups = (body.prefixes, body.queries, body.labels)
+        service.check_texts(text for texts in groups for text in texts)
+        prefixes, queries, labels = ([encoder.encode(text) for text in texts] for texts in groups)
+        contexts = sum(map(length, prefixes)) * shape[1] + sum(map(length, queries)) * shape[0]
+        paths = max(1, sum(length(ids) > 1 for ids in labels))
+        service.admit(contexts * paths + sum(map(length, labels)) * shape[0] * shape[1], 0)
+        # The last token may merge with the query's first.
+        keep = [encoder.start(ids)[:-WIDTH] for ids in prefixes]
+        return [replace(job, keep=keep) for job in service.engine.jobs(*groups, body.gold)]
+
+    large = shape[0] * shape[1] * shape[2] > _QUICK_SCORES
+    jobs = await (asyncio.to_thread(build) if large else service.prepare(request, build))
+    scores = service.engine.gather(
+        [await service.run(job) for job in jobs], shape, body.gold is not None
+    )
+    fields = vars(scores).items()
+    return JSONResponse({k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in fields})
+
+
+class Call(BaseModel):
+    shared: Index = Field(description="Leading tokens that are those of the call before")
+    tokens: list[TokenId]
+    labels: Index = Field(description="Index into label_sets")
+
+
+class LabelSet(BaseModel):
+    tokens: list[Annotated[list[TokenId], Field(min_length=1)]] = Field(
+        min_length=1, max_length=_MOST_LABELS
+    )
+    skip: list[Index] = []
+
+
+class TokensRequest(Body):
+    calls: list[Call] = Field(min_length=1)
+    label_sets: list[LabelSet]
+    gold: list[Index] | None = None
+    normalize: bool = True
+    top: bool = False
+    hidden: bool = False
+
+
+def _job(body: TokensRequest, service: Service) -> Job:
+    sets = []
+    for each in body.label_sets:
+        fits = len(each.skip) == len(each.tokens) and all(
+            map(int.__lt__, each.skip, map(len, each.tokens))
+        )
+        if each.skip and not fits:
+            raise InputError("skip must leave each label at least one token")
+        if max(map(len, each.tokens)) >= service.engine.info.context:
+            raise InputError("a label is longer than the context window")
+        sets.append(Labels(tuple(map(service.ids, each.tokens)), tuple(each.skip)))
+    if max(call.labels for call in body.calls) >= len(sets):
+        raise InputError(f"a call names a label set beyond the {len(sets)} given")
+    if body.gold is not None and len(body.gold) != len(body.calls):
+        raise InputError(f"gold has {len(body.gold)} entries for {len(body.calls)} calls")
+    labels = [sets[call.labels] for call in body.calls]
+    sizes = (call.shared + len(call.tokens) for call in body.calls)
+    tokens = sum((size + s.longest) * len(s.paths) for size, s in zip(sizes, labels, strict=True))
+    service.admit(tokens, len(labels) * (max(len(s.tokens) for s in sets) + 1024 * body.hidden))
+    contexts = [b""]
+    for call in body.calls:
+        if call.shared > length(contexts[-1]):
+            raise InputError("a call shares more tokens than the call before it has")
+        contexts.append(contexts[-1][: call.shared * WIDTH] + service.ids(call.tokens))
+    return Job(contexts[1:], labels, body.gold, body.normalize, body.top, body.hidden)
+
+
+def _plain(readings: Readings) -> dict[str, Any]:
+    arrays = {
+        name: np.where(np.isfinite(a), a.astype(object), np.array(None)).tolist()
+        for name, a in readings.arrays.items()
+    }
+    return vars(readings) | {"arrays": arrays}
+
+
+@router.post("/score/tokens")
+async def score_tokens(body: TokensRequest, request: Request, service: Served) -> JSONResponse:
+    """What `--engine URL` sends: calls as token ids, each with labels of its own."""
+    return JSONResponse(
+        _plain(await service.run(await service.prepare(request, lambda: _job(body, service))))
+    )
+
+
+@router.post("/cost/tokens")
+async def cost_tokens(body: TokensRequest, request: Request, service: Served) -> dict[str, int]:
+    """The tokens that `/score/tokens` would compute for this request alone."""
+    job = await service.prepare(request, lambda: _job(body, service))
+    service.engine.check(job)
+    return {"tokens": await service.batcher.cost(job)}
+
+
+@router.get("/engine")
+def engine(service: Served) -> dict[str, Any]:
+    """The model and its tokenizer, so that a client needs no files of its own."""
+    tokenizer, limits = service.encoder.tokenizer, service.limits
+    return {
+        "name": service.engine.name,
+        "info": asdict(service.engine.info),
+        "has_hidden_states": service.engine.has_hidden_states,
+        "batch_tokens": service.engine.batch_tokens,
+        "limits": asdict(limits),
+        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "tokenizer_options": {
+            **tokenizer.special_tokens_map,
+            "chat_template": tokenizer.chat_template,
+        },
+    }
