@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from ameicl.integrations.export import export
     from ameicl.run.pipeline import value
     from ameicl.run.predict import predict
-    from ameicl.run.report import report
+    from ameicl.report.page import report
     from ameicl.run.result import Result
     from ameicl.run.settings import Settings
-    from ameicl.run.use import evaluate
+    from ameicl.run.evaluate import evaluate
 
 __version__ = "0.1.0"
 __all__ = [

@@ -164,7 +164,7 @@ def cost(arguments: Namespace) -> None:
     from ameicl.bench.quality.cost import CountingEngine, costs
     from ameicl.bench.quality.datasets import load_task
     from ameicl.engine.encoding import Encoder
-    from ameicl.run.store import Store
+    from ameicl.scoring.store import Store
 
     (sample, protocol), methods, settings = (
         _sizes(arguments),

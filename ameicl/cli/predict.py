@@ -30,7 +30,7 @@ def register(commands: Any) -> None:
 def predict(arguments: Namespace) -> None:
     """Label a file with a run's prompt."""
     from ameicl.data import writers
-    from ameicl.run import use
+    from ameicl.run import evaluate as use
     from ameicl.run.predict import predict as predicted
     from ameicl.run.result import Result
 

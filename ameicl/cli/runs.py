@@ -94,7 +94,7 @@ def value(arguments: Namespace) -> None:
     """Value each example of a pool, and choose the best prompt."""
     from ameicl.errors import InputError
     from ameicl.run import pipeline
-    from ameicl.run.units import duration
+    from ameicl.units import duration
 
     spec = options.engine_spec(arguments)
     if arguments.dry_run:
@@ -134,9 +134,9 @@ def example(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Test many prompts from a run's stable set: their mean, spread and worst."""
     from ameicl.data.files import write_text
-    from ameicl.run import use
+    from ameicl.run import evaluate as use
     from ameicl.run.result import Result
-    from ameicl.run.summary import figure
+    from ameicl.report.summary import figure
 
     result = Result.load(arguments.folder)
     spec = use.spec_of(result, **options.engine_options(arguments))
@@ -168,7 +168,7 @@ def export(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     """Write DIR/report.html, one self-contained page about a run."""
     from ameicl.data.files import write_text
-    from ameicl.run.report import report as page
+    from ameicl.report.page import report as page
     from ameicl.run.result import Result
 
     write_text(path := arguments.folder / "report.html", page(Result.load(arguments.folder)))

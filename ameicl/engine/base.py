@@ -1,23 +1,62 @@
-"""What all engines share: checks, tokenisation and the public `score`."""
+"""The interface of every engine: labels after a text or after chat messages, as strings.
 
+Token ids are the business of `TokenEngine`, so an engine without a tokenizer is possible.
+"""
+
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from ameicl.engine.encoding import Encoder
-from ameicl.engine.job import Ids, Job, Labels, Readings, length
-from ameicl.errors import EngineError, InputError
+from ameicl.engine.job import Readings
+from ameicl.errors import InputError
 
 if TYPE_CHECKING:
     from ameicl.engine.factory import EngineSpec
 
-# Ids that are spelled out in full at one time (4 bytes each), however large the request.
-_SLICE_TOKENS = 1 << 24
+# Characters that are spelled out in full at one time, however large the call to `score`.
+_PART_CHARACTERS = 1 << 26
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
+
+
+Prefix = str | tuple[Turn, ...]
+Messages = Sequence[Mapping[str, str]]  # turns as users write them
+
+
+class Frame(NamedTuple):
+    """A call reads `before + query + after`, and its answer is `space + label + end`."""
+
+    before: str
+    after: str = ""
+    space: str = ""
+    end: str = "\n"
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Queries under one prefix, each of them a call. After turns, a query is the next user turn,
+    or the rest of the last turn if that is the user's."""
+
+    prefix: Prefix
+    queries: Sequence[str]
+    labels: Sequence[tuple[str, ...]]  # for each query
+    gold: Sequence[int] | None = None  # each query's right label: asks for robustness directions
+    whole_answers: bool = True  # False if a label may be the mere start of what follows
+
+
+@dataclass(frozen=True)
+class Generation:
+    texts: list[str]
+    computed_tokens: int
 
 
 @dataclass(frozen=True)
@@ -38,29 +77,56 @@ class Scores:
 
 
 class Engine(ABC):
-    """Scores labels as continuations of text. One thread may use an engine at a time."""
+    """Scores labels as continuations of a prompt. One thread may use an engine at a time."""
 
     name: str  # which engine and path run, in words
     info: ModelInfo
-    encoder: Encoder
     spec: "EngineSpec | None" = None  # how it was loaded
-    has_hidden_states = False  # robustness directions need them
     batch_tokens = 8192  # a job of this many computed tokens keeps the engine busy
+    surplus_tokens = 0  # computed so far beyond the necessary ones, as vLLM does
+
+    # What it can give.
+    logprobs: Literal["exact", "top", "none"] = "exact"  # "top": bounds for unlikely labels
+    has_hidden_states = False  # robustness directions need them
+    reads_plain_text = True
+
+    @property
+    def reads_chat(self) -> bool:
+        return True
+
+    @property
+    def has_system_role(self) -> bool:
+        return True
 
     @abstractmethod
-    def _run(self, job: Job) -> Readings:
-        """Score a job that has been checked and is not empty."""
+    def count(self, text: str) -> int:
+        """The tokens in a text, or an estimate."""
 
-    def cost(self, job: Job) -> int:
-        """Tokens that `run` computes at most."""
-        return sum(self._cost(job.take(calls)) for calls in job.slices(_SLICE_TOKENS))
+    @abstractmethod
+    def read(self, requests: Sequence[Request], **wanted: Any) -> Readings:
+        """One row for each call. `wanted` are the options of a `Job`, such as `normalize`."""
 
-    def _cost(self, job: Job) -> int:
-        return job.necessary_tokens()
+    @abstractmethod
+    def generate(self, requests: Sequence[Request], steps: int) -> Generation:
+        """Greedy answers of at most `steps` tokens, up to the end of the line or the turn."""
 
-    def cached_length(self, context: Ids) -> int:
-        """Leading tokens that are known to need no computing."""
-        return 0
+    @abstractmethod
+    def estimate(self, requests: Sequence[Request], necessary: bool, steps: int = 0) -> int:
+        """Tokens that `read` computes at most, or `generate` if `steps` are given. With
+        `necessary`, those of an engine that computes every shared prefix once."""
+
+    def frame(self, prefix: Prefix) -> Frame:
+        """The text around a query, as the model reads it."""
+        if isinstance(prefix, str):
+            return Frame(prefix)
+        return Frame(json.dumps([turn._asdict() for turn in prefix], ensure_ascii=False))
+
+    def prefix_tokens(self, prefix: Prefix) -> int:
+        return self.count(self.frame(prefix).before)
+
+    def spell(self, request: Request) -> Request:
+        """The request with the frame's text put in. Equal spellings give equal scores."""
+        return replace(request, prefix=self.frame(request.prefix).before)
 
     def release(self) -> None:  # noqa: B027
         """Give up the device so that another engine fits on it. The next job takes it back."""
@@ -81,46 +147,15 @@ class Engine(ABC):
     ) -> None:
         self.close()
 
-    def check(self, job: Job) -> None:
-        """Raise InputError if the job cannot be scored as it stands."""
-        if (job.gold is not None or job.hidden) and not self.has_hidden_states:
-            raise InputError(f"robustness needs hidden states, which {self.name} does not give")
-        for context, labels in zip(job.contexts, job.labels, strict=True):
-            if not context:
-                raise InputError("there is no token before the label: prefix and query are empty")
-            if length(context) + labels.longest > self.info.context:
-                raise InputError(
-                    f"the text has {length(context) + labels.longest} tokens with its label, but "
-                    f"the context window of {self.info.model} holds {self.info.context}"
-                )
-        for gold, labels in zip(job.gold or (), job.labels, strict=False):
-            if not 0 <= gold < len(labels.tokens):
-                raise InputError(
-                    f"gold label {gold} is not an index of {len(labels.tokens)} labels"
-                )
-
-    def run(self, job: Job) -> Readings:
-        """Score token ids."""
-        self.check(job)
-        if not len(job):
-            return Readings({"logprobs": np.zeros((0, 0))})
-        parts = [(calls, self._run(job.take(calls))) for calls in job.slices(_SLICE_TOKENS)]
-        readings = Readings.merge(parts)
-        if any(np.isnan(array).any() for array in readings.arrays.values()):
-            raise EngineError(
-                f"{self.info.model} gave NaN in {self.info.dtype}; try the dtype float32"
-            )
-        return readings
-
-    def jobs(
+    def requests(
         self,
-        prefixes: Sequence[str],
+        prefixes: Sequence[str | Messages],
         queries: Sequence[str],
         labels: Sequence[str],
         gold: Sequence[int] | None = None,
-    ) -> Iterator[Job]:
-        """Tokenise prefixes x queries, in that order, a bounded part at a time."""
-        for name, texts in (("prefixes", prefixes), ("queries", queries), ("labels", labels)):
+    ) -> Iterator[list[Request]]:
+        """Check the arguments of `score`, and yield its calls in order, a bounded part at a time."""
+        for name, texts in (("queries", queries), ("labels", labels)):
             if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
                 raise InputError(f"{name} must be a list of strings")
         if len(labels) == 0:
@@ -128,42 +163,41 @@ class Engine(ABC):
         if gold is not None and len(gold) != len(queries):
             raise InputError(f"gold has {len(gold)} entries for {len(queries)} queries")
         queries, choices = list(queries), tuple(labels)
-        contexts: list[Ids] = []
-        label_sets: list[Labels] = []
-        answers: list[int] = []
+        part: list[Request] = []
         size = 0
-        for prefix in prefixes:
-            step = max(1, _SLICE_TOKENS // (len(prefix) + 256))
+        for prefix in _checked(prefixes):
+            each = len(str(prefix)) + 1024
+            step = max(1, _PART_CHARACTERS // each)
             for start in range(0, len(queries), step):
-                if size > _SLICE_TOKENS:
-                    yield Job(contexts, label_sets, None if gold is None else answers)
-                    contexts, label_sets, answers, size = [], [], [], 0
-                part = queries[start : start + step]
-                ids, sets = self.encoder.calls(prefix, part, [choices] * len(part))
-                contexts += ids
-                label_sets += sets
-                answers += [] if gold is None else list(gold[start : start + step])
-                size += sum(map(length, ids))
-        if contexts:
-            yield Job(contexts, label_sets, None if gold is None else answers)
+                if size > _PART_CHARACTERS:
+                    yield part
+                    part, size = [], 0
+                some = queries[start : start + step]
+                answers = None if gold is None else list(gold[start : start + step])
+                is_chat = not isinstance(prefix, str)
+                part.append(Request(prefix, some, [choices] * len(some), answers, is_chat))
+                size += each * len(some)
+        if part:
+            yield part
 
     def score(
         self,
-        prefixes: Sequence[str],
+        prefixes: Sequence[str | Messages],
         queries: Sequence[str],
         labels: Sequence[str],
         gold: Sequence[int] | None = None,
     ) -> Scores:
         """Score each label as the continuation of each prefix + query.
 
-        `gold`, the index of each query's right label, asks for robustness directions too.
+        If a prefix is a list of chat messages, the query is the next user message and the label is
+        the answer. `gold`, the index of each query's right label, asks for robustness directions.
         """
-        parts = [self.run(job) for job in self.jobs(prefixes, queries, labels, gold)]
+        parts = [self.read(part) for part in self.requests(prefixes, queries, labels, gold)]
         return self.gather(parts, (len(prefixes), len(queries), len(labels)), gold is not None)
 
     @staticmethod
     def gather(parts: Sequence[Readings], shape: tuple[int, int, int], robust: bool) -> Scores:
-        """Join the readings of `jobs`."""
+        """Join the readings of `requests`."""
 
         def whole(name: str) -> np.ndarray:
             flat = np.concatenate([part.arrays[name] for part in parts]) if parts else np.zeros(0)
@@ -175,3 +209,16 @@ class Engine(ABC):
             sum(part.computed_tokens for part in parts),
             sum(part.cached_tokens for part in parts),
         )
+
+
+def _checked(prefixes: Sequence[str | Messages]) -> list[Prefix]:
+    try:
+        checked = [p if isinstance(p, str) else tuple(Turn(**m) for m in p) for p in prefixes]
+        turns = (turn for prefix in checked if not isinstance(prefix, str) for turn in prefix)
+        if not isinstance(prefixes, str) and all(isinstance(s, str) for t in turns for s in t):
+            return checked
+    except TypeError:
+        pass
+    raise InputError(
+        "prefixes must be a list of strings, or of lists of messages with a role and a content"
+    )

@@ -54,7 +54,7 @@ class Encoder:
         self._marked = {self._backend.token_to_id(_MARK + t.content): i for i, t in special.items()}
         self.special_ids = frozenset(special)
         spellings = sorted((t.content for t in special.values()), key=len, reverse=True)
-        self._spellings = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.spellings = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         first = tokenizer("a")["input_ids"][:1]
         self.bos = pack(first) if first and first[0] == tokenizer.bos_token_id else b""
         self._short_piece = lru_cache(_CACHED_PIECES)(self._tokenize)
@@ -68,7 +68,7 @@ class Encoder:
 
     def mark_special(self, text: str) -> str:
         """Let special tokens in trusted text, such as a chat template, act as special tokens."""
-        return self._spellings.sub(lambda match: _MARK + match[0], text)
+        return self.spellings.sub(lambda match: _MARK + match[0], text)
 
     def encode(self, text: str) -> Ids:
         """The ids of `text` alone, with no token added."""
@@ -92,7 +92,11 @@ class Encoder:
         return [self._join(prefix, head, text, word) for text in texts]
 
     def calls(
-        self, prefix: str, queries: Iterable[str], labels: Iterable[tuple[str, ...]]
+        self,
+        prefix: str,
+        queries: Iterable[str],
+        labels: Iterable[tuple[str, ...]],
+        add_bos: bool = True,
     ) -> tuple[list[Ids], list[Labels]]:
         """The context and label ids of each query, with its labels, under one prefix."""
         head, word = self.encode(prefix), self._last_word(prefix)
@@ -102,9 +106,8 @@ class Encoder:
             replaced, label_ids = self._labels(self._last_word(word + query), choices)
             if not replaced or not ids.endswith(replaced):
                 replaced, label_ids = self._label_set(prefix + query, choices)
-            contexts.append(
-                self.start(ids[: len(ids) - len(replaced) + WIDTH] if replaced else b"")
-            )
+            context = ids[: len(ids) - len(replaced) + WIDTH] if replaced else b""
+            contexts.append(self.start(context) if add_bos else context)
             label_sets.append(label_ids)
         return contexts, label_sets
 
@@ -137,7 +140,7 @@ class Encoder:
 
     def _label_set(self, before: str, labels: tuple[str, ...]) -> tuple[Ids, Labels]:
         """The end of `before`'s ids, from the last token that every label leaves alone, and the
-        labels' ids after that token."""
+        labels' ids after that token. Only from there on do their probabilities compare."""
         alone = self.encode(before)
         joined = [self._tokenize(before + label) for label in labels]
         shared = [shared_length(alone, ids) for ids in joined]
@@ -145,6 +148,5 @@ class Encoder:
             if count == length(ids):
                 raise InputError(f"the label {label!r} adds no token to the text before it")
         stays = min(shared)
-        skip = tuple(count - stays for count in shared) if max(shared) > stays else ()
         ending = alone[(stays - 1) * WIDTH :] if stays else b""
-        return ending, Labels(tuple(ids[stays * WIDTH :] for ids in joined), skip)
+        return ending, Labels(tuple(ids[stays * WIDTH :] for ids in joined))

@@ -1,1 +1,1 @@
-"""A valuation from start to finish, and the folder that it leaves."""
+"""A valuation from start to finish, its folder, and what uses the folder."""

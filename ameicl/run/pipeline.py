@@ -1,167 +1,137 @@
-"""`value`: from a pool and a model to a run folder."""
+"""A valuation from start to finish: check everything, then score, then write the folder."""
 
 import logging
-import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ameicl.data.table import Source
 from ameicl.engine.base import Engine
 from ameicl.engine.factory import EngineSpec
 from ameicl.errors import InputError
-from ameicl.run import folder, history
-from ameicl.run.answers import load_metric
-from ameicl.run.assemble import assemble
-from ameicl.run.experiment import planned_tokens, run_experiment
+from ameicl.programs.layout import Layout
+from ameicl.run import checks
+from ameicl.run.conclude import conclude
+from ameicl.run.experiment import Experiment
+from ameicl.run.folder import Folder, opened
+from ameicl.run.history import History
 from ameicl.run.inputs import Inputs, fingerprint, read_inputs
-from ameicl.run.result import Result
+from ameicl.run.result import Run
 from ameicl.run.settings import Settings
-from ameicl.run.store import Store
-from ameicl.run.workbench import Workbench
-from ameicl.valuation.budget import BudgetTooSmall
-from ameicl.valuation.sampling import balanced_prompts
+from ameicl.scoring.pool import FittedPool
+from ameicl.scoring.scorer import ProgramScorer
+from ameicl.scoring.store import Store
+from ameicl.valuation.methods import METHODS
 
 log = logging.getLogger("ameicl")
 
-_TINY_LABEL_MASS = 0.01
-_REFITTED = ("eps", "robust_weight")  # stored scores do not depend on these
+_NO_PART_IN_SCORES = ("eps", "robust_weight", "encoding")
 
 
-def _workbench(
-    inputs: Inputs, engine: Engine, store: Store, settings: Settings, prior: history.Prior
-) -> Workbench:
-    metric = None if settings.metric is None else load_metric(settings.metric)
-    shots = settings.shots or prior.shots
-    return Workbench(inputs.splits, engine, store, shots, settings.chat, metric, prior.retired)
-
-
-def value(
-    pool: Source,
-    dev: Source | None = None,
-    test: Source | None = None,
-    *,
-    engine: Engine | EngineSpec | str = "auto",
-    model: str | None = None,
-    dtype: str = "auto",
-    out: str | os.PathLike[str] | None = None,
-    update: bool = False,
-    restart: bool = False,
-    progress: bool = True,
-    **options: Any,
-) -> Result:
-    """Value each example of `pool` as a demonstration, and choose the best prompt.
-
-    `pool`, `dev` and `test` are paths, dataset ids, DataFrames, datasets or lists of dicts. Pass
-    an engine from `load_engine`, or a `model`. With `out`, scores are stored as they arrive and
-    the same call resumes; `update` builds on them after the pool has changed, and `restart` sets
-    them aside. `options` are the fields of `Settings`.
-    """
+def run_valuation(
+    sources: tuple[Source, Source | None, Source | None],
+    engine: Engine | EngineSpec,
+    settings: Settings,
+    out: Path | None,
+    update: bool,
+    restart: bool,
+    progress: bool,
+) -> Run:
+    """`sources` are the pool, the dev set and the test set."""
     start = time.perf_counter()
-    settings = Settings(**options)
-    if isinstance(engine, str):
-        engine = EngineSpec(model, engine, dtype)
-    elif model is not None or dtype != "auto":
-        raise InputError("pass either a loaded engine, or a model and dtype to load")
-    inputs = read_inputs(pool, dev, test, settings)
-    path = None if out is None else Path(out)
-    with folder.opened(path, restart) as store:
-        earlier = _earlier_experiment(store, inputs, settings, update)
-        if earlier and dev is None:
-            inputs = read_inputs(pool, None, test, settings, history.dev_set(earlier))
-        _claim_data(store, inputs, settings, earlier)
+    if update and restart:
+        raise InputError("pass either update or restart")
+    inputs, held_out = read_inputs(*sources, settings), sources[1] is None
+    with opened(out) as folder:
+        starts_update = update and folder.store.load("pool") != _identity(inputs, settings)["pool"]
+        history = None if restart else _history(folder, inputs, settings, starts_update, held_out)
+        if history and held_out:
+            inputs, held_out = read_inputs(*sources, settings, history.dev), bool(history.held_out)
+        identity = _identity(inputs, settings)
+        # An update has a pool and a budget of its own, and may lose rows that were held out.
+        free = ("pool", "budget", *["dev set"] * held_out) if starts_update else ()
+        if not restart:
+            folder.check(_without(identity, free))
         with engine.opened() as loaded:
-            prior = history.Prior.of(earlier, inputs.splits.candidates)
-            bench = _workbench(inputs, loaded, store, settings, prior)
-            model_identity = {
-                key: getattr(loaded.info, key) for key in ("model", "revision", "dtype")
-            }
-            folder.claim(store, "model", model_identity)
-            notes = _rare_label_notes(bench) + _label_mass_notes(bench)
-            for note in notes:
+            identity["model"] = _model_identity(loaded, folder.store, restart)
+            if not restart:
+                folder.check({"model": identity["model"]})
+            experiment = plan(inputs, loaded, folder.store, settings, history)
+            pool = experiment.pool
+            checks.check_test_rows(pool, inputs.test or [])
+
+            # Nothing can refuse the command any more, so the folder may change.
+            if restart:
+                folder.restart(identity)
+            folder.begin(identity | {"earlier": history and history.as_json()})
+            notes = checks.rare_label_notes(pool) + checks.label_mass_notes(pool)
+            for note in notes + experiment.notes:
                 log.warning(note)
-            try:
-                experiment = run_experiment(bench, settings, prior.trials, progress)
-            except BudgetTooSmall:
-                store.save(budget=None)  # nothing was spent, so the folder takes a larger one
-                raise
-            if settings.method == "adaptive" and path:
-                store.save(finished=history.record(bench, experiment.search.trials))
-            result = assemble(bench, settings, experiment, inputs.test, notes, progress)
-        result.about["seconds"] = round(
-            max(time.perf_counter() - start, experiment.usage.seconds), 1
-        )
-        return result.saved(path) if path else result
+            found = experiment.run(progress)
+            if experiment.method.updatable and out:
+                finished = History.of(pool, found.search.reusable, held_out)
+                folder.begin({"finished": finished.as_json()})
+            if history:
+                folder.store.compact()
+            run = conclude(experiment, found, inputs.test, notes, progress)
+        seconds = round(max(time.perf_counter() - start, run.record.seconds), 1)
+        run = Run(replace(run.record, seconds=seconds), run.prompt, run.rows)
+        return run.saved(out) if out else run
 
 
-def _pool_identity(inputs: Inputs) -> dict[str, str]:
-    return {"pool": fingerprint(inputs.splits.rows)}
+def fit_pool(inputs: Inputs, engine: Engine, store: Store, settings: Settings) -> FittedPool:
+    layout = Layout.for_engine(inputs.splits.task, engine, settings.chat)
+    scorer = ProgramScorer(engine, store, settings.metric)
+    return FittedPool.fit(inputs.splits, scorer, layout, settings.shots)
 
 
-def _earlier_experiment(
-    store: Store, inputs: Inputs, settings: Settings, update: bool
-) -> dict[str, Any] | None:
-    """The experiment that this pool's valuation builds on, if it is an update."""
-    if store.load("pool") == _pool_identity(inputs):
-        return store.load("earlier") or None
-    if not update:
-        folder.claim(store, "pool", _pool_identity(inputs), "pass --update to build on it, ")
-        return None
-    if settings.method != "adaptive" or not store.load("finished"):
+def plan(
+    inputs: Inputs, engine: Engine, store: Store, settings: Settings, history: History | None = None
+) -> Experiment:
+    if history is None:
+        return Experiment.plan(fit_pool(inputs, engine, store, settings), settings)
+    pool = fit_pool(inputs, engine, store, replace(settings, shots=settings.shots or history.shots))
+    pool.scorer.verdicts |= {(a, b): score for a, b, score in history.verdicts}
+    prior, retired = history.renumbered(inputs.splits.candidates)
+    return Experiment.plan(replace(pool, retired=retired), settings, prior)
+
+
+def _identity(inputs: Inputs, settings: Settings) -> dict[str, dict[str, Any]]:
+    """What the scores depend on, but for the model."""
+    splits, chosen = inputs.splits, settings.as_json()
+    data = {"template": splits.task.template, "labels": list(splits.task.labels)}
+    groups = {
+        "pool": {"pool": fingerprint(splits.rows)},
+        "budget": {"budget": chosen.pop("budget")},
+        "settings": chosen | data | {"dev set": fingerprint(splits.dev)},
+    }
+    return _without(groups, _NO_PART_IN_SCORES)
+
+
+def _without(groups: dict[str, dict[str, Any]], keys: tuple[str, ...]) -> dict[str, dict[str, Any]]:
+    return {name: {k: v for k, v in group.items() if k not in keys} for name, group in groups.items()}
+
+
+def _model_identity(engine: Engine, store: Store, restart: bool) -> dict[str, Any]:
+    return {key: getattr(engine.info, key) for key in ("model", "revision", "dtype")}
+
+
+def _history(
+    folder: Folder, inputs: Inputs, settings: Settings, starts_update: bool, held_out: bool
+) -> History | None:
+    """The experiment that this one builds on, if it starts or resumes an update."""
+    if not starts_update:
+        folder.check({"pool": _identity(inputs, settings)["pool"]})
+    stored = folder.store.load("finished" if starts_update else "earlier")
+    if starts_update and not (stored and METHODS[settings.method].updatable):
         raise InputError("--update needs the folder of a finished run of the adaptive method")
-    return dict(store.load("finished"))
-
-
-def _claim_data(
-    store: Store, inputs: Inputs, settings: Settings, earlier: dict[str, Any] | None
-) -> None:
-    task = inputs.splits.task
-    identity = {
-        k: v for k, v in settings.as_json().items() if k not in (*_REFITTED, "budget", "encoding")
-    }
-    identity |= {
-        "template": task.template,
-        "labels": list(task.labels),
-        "dev set": fingerprint(inputs.splits.dev),
-    }
-    folder.claim(store, "settings", identity)
-    if store.load("pool") != _pool_identity(inputs):  # an update starts, with a budget of its own
-        store.save(pool=_pool_identity(inputs), earlier=earlier, budget=None)
-    folder.claim(store, "budget", {"budget": settings.budget})
-
-
-def _rare_label_notes(bench: Workbench) -> list[str]:
-    """A misspelt label is a class of its own, and would take a place in every prompt."""
-    sizes = [len(members) for members in bench.problem.by_class()]
-    rare = [label for label, n in zip(bench.task.labels, sizes, strict=False) if n == 1]
-    if not rare or max(sizes) < 5:
-        return []
-    names = ", ".join(map(repr, rare[:5]))
-    return [
-        f"Labels with a single example: {names}. If one is a typing error, map it with --labels."
-    ]
-
-
-def _label_mass_notes(bench: Workbench) -> list[str]:
-    """Before the long work, check that the model considers the labels at all."""
-    if not bench.task.labels:
-        return []
-    problem = bench.problem
-    prompts = balanced_prompts(np.random.default_rng(0), problem.by_class(), problem.shots, 1)
-    queries = np.unique(np.linspace(0, problem.dev - 1, 4).astype(int))[None]
-    logprobs, _ = bench.scoring.score(bench.rows(prompts, queries), normalize=True)
-    mass = float(np.exp(logprobs).sum(axis=-1).mean())
-    if mass >= _TINY_LABEL_MASS:
-        return []
-    note = (
-        f"The model puts only {mass:.2%} of its probability on the labels. End --template with a "
-        "cue such as 'Answer:', name the labels in --instruction, or map them to common words "
-        "with --labels."
-    )
-    return [note]
+    if not stored:
+        return None
+    history = History.from_json(stored)
+    if callable(settings.metric):
+        history.check_metric(settings.metric)
+    return history.with_corrections(inputs.splits.rows) if held_out else history
 
 
 @dataclass(frozen=True)
@@ -179,6 +149,7 @@ def forecast(
     """What a valuation would take, from a count of its tokens and a few seconds of scoring."""
     inputs = read_inputs(pool, dev, None, settings)
     with engine.opened() as loaded:
-        bench = _workbench(inputs, loaded, Store(None), settings, history.Prior())
-        tokens, rate = planned_tokens(bench, settings), bench.measured_rate()
-    return Forecast(len(bench.examples), bench.shots, tokens, rate, tokens / rate)
+        experiment = plan(inputs, loaded, Store(None), settings)
+        tokens, fitted = experiment.planned_tokens, experiment.pool
+        rate = fitted.measured_rate()
+    return Forecast(len(fitted.examples), fitted.shots, tokens, rate, tokens / rate)

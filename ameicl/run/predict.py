@@ -14,10 +14,10 @@ from ameicl.data.task import Example
 from ameicl.engine.base import Engine
 from ameicl.engine.factory import EngineSpec
 from ameicl.errors import InputError
-from ameicl.run import evaluation
-from ameicl.run.progress import showing
+from ameicl.scoring import apply as evaluation
+from ameicl.scoring.progress import showing
 from ameicl.run.result import Result
-from ameicl.run.use import _scoring, _tokens
+from ameicl.run.evaluate import _scoring, _tokens
 
 log = logging.getLogger("ameicl")
 

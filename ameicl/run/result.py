@@ -4,73 +4,80 @@ import csv
 import json
 import math
 import os
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from ameicl.data import cells
 from ameicl.data.task import Example, Task
 from ameicl.errors import InputError, first_line
+from ameicl.programs.layout import Layout
+from ameicl.programs.program import Generated, Program, Restricted
 from ameicl.run import folder
+from ameicl.run.record import FORMAT, Record, from_json, to_json
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT = 1
 COLUMNS = ("row", "text", "label", "value", "generalization", "robustness", "stderr", "shown")
-_TIMINGS = ("seconds", "engine")  # may differ between two runs that found the same
 
 
-class Result:
-    """`about` is the content of result.json, and `prompt` that of prompt.txt."""
+class Run:
+    """`record` is the content of result.json, and `prompt` that of prompt.txt."""
 
     def __init__(
         self,
-        about: dict[str, Any],
-        rows: list[dict[str, Any]] | None,
+        record: Record,
         prompt: str,
+        rows: list[dict[str, Any]] | None = None,
         path: Path | None = None,
     ) -> None:
-        self.about = about
+        self.record = record
         self.prompt = prompt
         self.path = path
         if rows is not None:
             self.rows = rows
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Result":
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         path = Path(path)
         try:
             about = json.loads((path / "result.json").read_bytes())
             if about["format"] > FORMAT:
                 raise InputError(f"it has format {about['format']}; upgrade ameicl")
-            return cls(about, None, (path / "prompt.txt").read_bytes().decode(), path)
+            run = cls(from_json(Record, about), (path / "prompt.txt").read_bytes().decode(), None, path)
         except (FileNotFoundError, NotADirectoryError) as error:
             unfinished = "; its run is unfinished, and the same command resumes it"
             hint = unfinished if (path / folder.STORE).exists() else ""
             raise InputError(f"{path} has no {Path(error.filename).name}{hint}") from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"cannot read the run in {path}: {first_line(error)}") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"cannot read the run in {path} ({first_line(error)}); the command that made it "
+                "rebuilds it from the stored scores"
+            ) from error
+        run.about = about
+        return run
 
-    def saved(self, path: Path) -> "Result":
-        """Write the three result files, unless the folder already holds this very result."""
-        about = json.loads(json.dumps(self.about))
-        if (path / "result.json").exists():
-            earlier = Result.load(path).about
-            about["seconds"] = (
-                max(about["seconds"], earlier.get("seconds", 0))
-                if about["tokens"] == earlier.get("tokens")
-                else about["seconds"]
-            )
-            if all(about[key] == earlier.get(key) for key in about if key not in _TIMINGS):
-                about = earlier
-        texts = (
-            cells.to_csv(COLUMNS, self.rows),
-            self.prompt,
-            json.dumps(about, indent=2, ensure_ascii=False) + "\n",
-        )
+    def saved(self, path: Path) -> Self:
+        """Write the result files, unless the folder already holds this very result."""
+        record = self.record
+        with suppress(InputError):  # there is no earlier result, or a damaged one
+            earlier = Run.load(path).record
+            if record.tokens == earlier.tokens:  # a refit keeps the time of the scores behind it
+                record = replace(record, seconds=max(record.seconds, earlier.seconds))
+            timed_alike = replace(record, seconds=earlier.seconds, engine=earlier.engine)
+            record = earlier if to_json(timed_alike) == to_json(earlier) else record
+        about = json.dumps(to_json(record), indent=2, ensure_ascii=False) + "\n"
+        texts = cells.to_csv(COLUMNS, self.rows), self.prompt, about
         folder.write_results(path, dict(zip(folder.RESULTS, texts, strict=True)))
-        return Result(about, self.rows, self.prompt, path)
+        return type(self)(record, self.prompt, self.rows, path)
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        """result.json as plain data."""
+        return dict(to_json(self.record))
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
@@ -97,35 +104,39 @@ class Result:
         return pd.DataFrame(self.rows, columns=list(COLUMNS))
 
     @cached_property
+    def program(self) -> Program:
+        """The chosen prompt, as `predict` uses it."""
+        record = self.record
+        layout = Layout(record.task, bool(record.settings.chat), record.system_role)
+        rule = Restricted(record.offsets) if record.task.labels else Generated()
+        return Program(layout, record.examples.prompt, record.answer_tokens, rule)
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The chosen prompt as chat messages, up to the query."""
+        layout = self.program.layout
+        return [turn._asdict() for turn in layout.turns(layout.pairs(self.demonstrations))]
+
+    @property
     def task(self) -> Task:
-        return Task(**self.about["task"] | {"labels": tuple(self.about["task"]["labels"])})
+        return self.record.task
 
     @property
     def demonstrations(self) -> list[Example]:
         """The chosen prompt's examples, in order."""
-        return [Example(**example) for example in self.about["examples"]["prompt"]]
+        return self.record.examples.prompt
 
     @property
     def stable_set(self) -> list[Example]:
-        return [Example(**example) for example in self.about["examples"]["stable_set"]]
+        return self.record.examples.stable_set
 
     @property
     def signal(self) -> bool:
-        return bool(self.about["signal"])
+        return self.record.signal
 
     @property
     def tokens(self) -> int:
-        return int(self.about["tokens"])
-
-    def __repr__(self) -> str:
-        from ameicl.run.summary import summary
-
-        return summary(self)
-
-    def _repr_html_(self) -> str:
-        from ameicl.run.report import notebook_view
-
-        return notebook_view(self)
+        return self.record.tokens
 
 
 def _number(cell: str) -> float:

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ameicl.data.splits import Splits
+from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE, Objective
 from ameicl.errors import InputError
-from ameicl.run.answers import Metric, load_metric
+from ameicl.scoring.metrics import METRICS, PYTHON, Metric
+from ameicl.valuation.methods import METHODS
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Settings:
     robust_weight: float = 1.0  # the paper's lambda
 
     def __post_init__(self) -> None:
-        for name, allowed in (("method", ("adaptive", "paper")), ("pairing", ("random", "all"))):
+        for name, allowed in (("method", list(METHODS)), ("pairing", ("random", "all"))):
             if getattr(self, name) not in allowed:
                 raise InputError(
                     f"unknown {name} {getattr(self, name)!r}; choose {' or '.join(allowed)}"
@@ -44,18 +47,22 @@ class Settings:
             number = getattr(self, name)
             if number is not None and not least <= number < math.inf:
                 raise InputError(f"{name} must be at least {least}, not {number}")
-        if self.metric is not None:
-            load_metric(self.metric)
+        named = isinstance(self.metric, str) and not self.metric.startswith(PYTHON)
+        if named and self.metric not in METRICS:
+            raise InputError(f"unknown metric {self.metric!r}; choose from {', '.join(METRICS)}")
 
     @property
     def free_text(self) -> bool | None:
         """None leaves it to the data."""
         return None if self.metric is None else self.metric != "accuracy"
 
+    def objective(self, splits: Splits) -> Objective:
+        return ACCURACY if splits.task.labels else MEAN_SCORE
+
     def as_json(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in fields(self)}
         plain["labels"] = self.labels and {str(raw): word for raw, word in self.labels.items()}
         if callable(self.metric):
             name = getattr(self.metric, "__qualname__", type(self.metric).__name__)
-            plain["metric"] = f"python:{self.metric.__module__}.{name}"
+            plain["metric"] = f"{PYTHON}{self.metric.__module__}.{name}"
         return plain

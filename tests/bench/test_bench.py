@@ -17,7 +17,7 @@ from ameicl.bench.speed.peers import check_agreement
 from ameicl.cli.main import run
 from ameicl.engine.job import Readings
 from ameicl.errors import EngineError
-from ameicl.run.store import Store
+from ameicl.scoring.store import Store
 from ameicl.valuation.problem import Trial
 
 SIZES = [

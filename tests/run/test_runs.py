@@ -20,7 +20,7 @@ from support import COMMAND, GPT2, ROOT, SMOL, example_rows, wait_for
 import ameicl
 from ameicl.cli.main import run
 from ameicl.engine.job import unpack
-from ameicl.run import progress
+from ameicl.scoring import progress
 
 BUDGET = 30_000
 

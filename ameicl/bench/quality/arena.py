@@ -10,9 +10,9 @@ import numpy as np
 from ameicl.data.splits import classes_of
 from ameicl.data.task import Example
 from ameicl.errors import InputError
-from ameicl.run.evaluation import fit_queries, logits_under
+from ameicl.scoring.apply import fit_queries, logits_under
 from ameicl.run.settings import Settings
-from ameicl.run.workbench import Workbench
+from ameicl.scoring.pool import Workbench
 from ameicl.valuation.problem import Trial
 from ameicl.valuation.sampling import (
     ascending_prompt,

@@ -17,11 +17,11 @@ from ameicl.bench.quality.datasets import sampled
 from ameicl.bench.quality.methods import METHODS
 from ameicl.data.task import Example
 from ameicl.engine.base import Engine
-from ameicl.run.evaluation import Summary
+from ameicl.scoring.apply import Summary
 from ameicl.run.inputs import Inputs
 from ameicl.run.settings import Settings
-from ameicl.run.store import Store
-from ameicl.run.workbench import Workbench
+from ameicl.scoring.store import Store
+from ameicl.scoring.pool import Workbench
 
 log = logging.getLogger("ameicl")
 

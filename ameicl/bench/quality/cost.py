@@ -10,8 +10,8 @@ from ameicl.bench.quality.arena import Arena
 from ameicl.engine.base import Engine, ModelInfo
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.job import Job, Readings, blank_logprobs
-from ameicl.run.scoring import Scoring
-from ameicl.run.store import Store
+from ameicl.scoring.scorer import Scoring
+from ameicl.scoring.store import Store
 
 _SHARE_THE_POOL = ("topprompts-5", "topprompts-10", "condacc", "datamodels")
 _PROMPTS_AT_ONCE = 1000

@@ -22,7 +22,7 @@ from ameicl.data.table import read_table
 from ameicl.data.task import Example
 from ameicl.engine.job import WIDTH, Job, Labels, length
 from ameicl.errors import InputError
-from ameicl.run.evaluation import fit_queries
+from ameicl.scoring.apply import fit_queries
 from ameicl.run.experiment import Experiment
 from ameicl.run.inputs import Inputs
 from ameicl.valuation import paper

@@ -10,7 +10,7 @@ from ameicl.bench.quality.arena import Arena, Prompt, Selection
 from ameicl.bench.quality.methods.metric_based import embeddings
 from ameicl.data.task import Example
 from ameicl.engine.job import Job
-from ameicl.run.evaluation import fit_queries
+from ameicl.scoring.apply import fit_queries
 
 CONTENT_FREE = ("N/A", "", "[MASK]")
 Embed = Callable[[Arena, Sequence[Example]], np.ndarray]

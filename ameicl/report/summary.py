@@ -4,7 +4,7 @@ import re
 import textwrap
 from typing import TYPE_CHECKING
 
-from ameicl.run.units import duration
+from ameicl.units import duration
 
 if TYPE_CHECKING:
     from ameicl.run.result import Result

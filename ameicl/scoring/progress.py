@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from ameicl.run.scoring import Scoring
-from ameicl.run.units import duration
+from ameicl.scoring.scorer import ProgramScorer
+from ameicl.units import duration
 
 _SECONDS_BETWEEN_LINES = 20
 
 
 @contextmanager
 def showing(
-    scoring: Scoring, what: str, tokens: float, enabled: bool = True, capped: bool = False
+    scorer: ProgramScorer, what: str, tokens: float, enabled: bool = True, capped: bool = False
 ) -> Iterator[None]:
     """A bar in a terminal or notebook; in a log, a line now and then.
 
@@ -34,13 +34,13 @@ def showing(
     task = bar.add_task("", total=tokens)
     start = printed = time.monotonic()
     done = computed = 0
-    surplus_before = scoring.surplus_tokens
+    surplus_before = scorer.engine.surplus_tokens
 
     def advance(count: int, stored: bool) -> None:
         nonlocal done, computed, printed
         done, computed, now = done + count, computed + (0 if stored else count), time.monotonic()
         if computed:
-            surplus = 0 if capped else scoring.surplus_tokens - surplus_before
+            surplus = 0 if capped else scorer.engine.surplus_tokens - surplus_before
             total = tokens * computed / max(computed - surplus, 1)
             left = f"{duration(max(total - done, 0) * (now - start) / computed)} left"
             bar.update(task, total=total, completed=done, description=left)
@@ -48,12 +48,12 @@ def showing(
                 printed = now
                 console.print(f"{what}: {min(done / total, 1):.0%}, about {left}", highlight=False)
 
-    outer, scoring.on_batch = scoring.on_batch, advance
+    outer, scorer.on_batch = scorer.on_batch, advance
     try:
         if enabled and live:
             bar.start()
         yield
     finally:
-        scoring.on_batch = outer
+        scorer.on_batch = outer
         if enabled and live:
             bar.stop()

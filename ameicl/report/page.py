@@ -8,7 +8,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader
 
 from ameicl.run.result import Result
-from ameicl.run.summary import figure, findings, measure_name
+from ameicl.report.summary import figure, findings, measure_name
 
 _ERROR_BARS = 80
 _SCATTERED = 2000

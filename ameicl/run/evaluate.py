@@ -1,0 +1,57 @@
+"""The stable-set protocol: how much a run's best examples depend on the prompt that shows them."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ameicl.data.splits import classes_of, is_empty, usable
+from ameicl.data.table import Source, read_table
+from ameicl.engine.base import Engine
+from ameicl.engine.factory import EngineSpec
+from ameicl.errors import InputError
+from ameicl.programs.program import Restricted
+from ameicl.run.reopen import reopened
+from ameicl.run.result import Run
+from ameicl.scoring.apply import apply, tokens_for
+from ameicl.scoring.metrics import Metric
+from ameicl.scoring.progress import showing
+from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE
+from ameicl.valuation.sampling import distinct_prompts
+
+
+def spread(scores: list[float]) -> dict[str, float]:
+    return {"mean": float(np.mean(scores)), "std": float(np.std(scores)), "worst": min(scores)}
+
+
+def evaluate(
+    result: Run,
+    test: Source,
+    engine: Engine | EngineSpec | None = None,
+    prompts: int = 50,
+    seed: int = 0,
+    metric: Metric | None = None,
+    progress: bool = True,
+    encoding: str | None = None,
+) -> dict[str, Any]:
+    """Test different balanced prompts, in random order, from the stable set; and the chosen one."""
+    if prompts < 1:
+        raise InputError("prompts must be at least 1")
+    table = read_table(test, "test", encoding)
+    examples = [example for example in result.task.examples(table) if not is_empty(example)]
+    labelled, stable = usable(examples, table.name), result.stable_set
+    classes = classes_of(result.task, stable)
+    members = [np.flatnonzero(classes == label) for label in np.unique(classes)]
+    rng, shots = np.random.default_rng(seed), len(result.demonstrations)
+    drawn = [[stable[i] for i in p] for p in distinct_prompts(rng, members, shots, prompts)]
+    objective = ACCURACY if result.task.labels else MEAN_SCORE
+    with reopened(result, engine, metric or result.record.settings.metric) as (scorer, program):
+        programs = [
+            replace(program, demonstrations=each, rule=Restricted())
+            for each in (*drawn, result.demonstrations)
+        ]
+        tokens = len(programs) * tokens_for(scorer, program, examples)
+        with showing(scorer, "Evaluating", tokens, progress):
+            *scores, chosen = (apply(scorer, each, examples).score(objective) for each in programs)
+        about = {"model": scorer.engine.info.model, "test": table.name, "rows": len(labelled)}
+    return about | spread(scores) | {"chosen": chosen, "prompts": scores}

@@ -1,0 +1,1 @@
+"""Programs x queries -> scores, through the store, with their cost."""

@@ -1,0 +1,154 @@
+"""A pool fitted to a model: the valuation problem, and the scorer that answers for it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from ameicl.data.splits import Splits, classes_of
+from ameicl.data.task import Example
+from ameicl.engine.base import Engine
+from ameicl.errors import InputError
+from ameicl.programs.context import ContextWindow
+from ameicl.programs.layout import Layout
+from ameicl.programs.program import Generated, Program, Restricted
+from ameicl.scoring.scorer import ProgramScorer, Row
+from ameicl.valuation.features import text_features
+from ameicl.valuation.problem import Problem
+from ameicl.valuation.sampling import balanced_prompts
+
+_SPARE_ANSWER_TOKENS = 4  # that free text may run past the longest reference
+
+
+@dataclass(frozen=True, eq=False)
+class FittedPool:
+    """Turns the valuation's indices into programs and queries. Its examples are shortened so that
+    `shots` of them and a query fit the context window."""
+
+    splits: Splits
+    scorer: ProgramScorer
+    window: ContextWindow
+    shots: int
+    answer_tokens: int  # room for the longest answer
+    examples: list[Example]  # the candidates
+    queries: list[Example]  # the dev rows, then the candidates whose labels can be trusted
+    shortened: int
+    body_sizes: np.ndarray  # tokens of the candidates, then of the dev rows
+    answer_sizes: np.ndarray
+    # A default budget counts necessary tokens, so that every engine runs the same experiment. A
+    # stated one counts the engine's own.
+    counts_necessary: bool = True
+    # The classes of examples that have left the pool, by key. Old prompts still show them.
+    retired: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def fit(
+        cls, splits: Splits, scorer: ProgramScorer, layout: Layout, shots: int | None
+    ) -> "FittedPool":
+        window, count = ContextWindow(layout, scorer.engine), len(splits.candidates)
+        everything = [*splits.candidates, *splits.dev]
+        by_label = {x: window.answer_tokens(str(x)) for x in {e.label for e in everything}}
+        answers = np.array([by_label[example.label] for example in everything])
+        bodies = np.array(list(map(window.body_tokens, everything)))
+        classes = len(layout.task.labels)
+        longest = int(answers.max()) + (0 if classes else _SPARE_ANSWER_TOKENS)
+        if shots is None:
+            fitting = window.shots_that_fit(float(np.percentile(bodies, 95)), longest)
+            shots = 4 if classes <= 2 else min(classes, max(fitting, 4))
+        if shots > count:
+            raise InputError(f"{shots} shots need more than the pool's {count} examples")
+        room = window.room([], shots + 1, longest)
+        fitted = [
+            example if size <= room else window.shortened(example, room)
+            for example, size in zip(everything, bodies, strict=True)
+        ]
+        examples, queries = fitted[:count], fitted[count:] + [fitted[i] for i in splits.trusted]
+        sizes = int((bodies > room).sum()), bodies.clip(max=room), answers
+        return cls(splits, scorer, window, shots, longest, examples, queries, *sizes)
+
+    @property
+    def layout(self) -> Layout:
+        return self.window.layout
+
+    @property
+    def engine(self) -> Engine:
+        return self.scorer.engine
+
+    @cached_property
+    def problem(self) -> Problem:
+        task, count = self.layout.task, len(self.examples)
+        labels = classes_of(task, self.examples)
+        tokens = (self.body_sizes + self.answer_sizes + self.window.turn_tokens)[:count]
+        features = text_features([example.content for example in self.examples], labels, tokens)
+        asked = np.array([*range(count, len(self.body_sizes)), *self.splits.trusted])
+        own = (self.body_sizes + (0 if task.labels else self.answer_sizes))[asked]
+        return Problem(
+            labels=np.array([*labels, *self.retired.values()]),
+            classes=max(len(task.labels), 1),
+            shots=self.shots,
+            gold=classes_of(task, self.queries),
+            dev=len(self.splits.dev),
+            sources=np.where(asked < count, asked, -1),
+            example_tokens=tokens,
+            query_tokens=self._call_tokens(own),
+            features=np.pad(features, ((0, len(self.retired)), (0, 0))),
+            retired=len(self.retired),
+        )
+
+    def _call_tokens(self, own: np.ndarray) -> np.ndarray:
+        """Scale queries' own tokens to what a call costs, with its labels and shared wording."""
+        calls, count = min(32, len(self.splits.dev)), len(self.examples)
+        programs = [self.program(range(count)[i : i + self.shots]) for i in range(min(4, count))]
+        many, one = (
+            self.scorer.cost([(each, self.queries[:n]) for each in programs], self.counts_necessary)
+            / len(programs)
+            for n in (calls, 1)
+        )
+        return np.maximum(own + (many - one - own[1:calls].sum()) / max(calls - 1, 1), 1.0)
+
+    def program(self, prompt: Sequence[int] | np.ndarray) -> Program:
+        rule = Restricted() if self.layout.answers else Generated()
+        return Program(self.layout, [self.examples[i] for i in prompt], self.answer_tokens, rule)
+
+    def rows(self, prompts: np.ndarray, queries: np.ndarray) -> list[Row]:
+        return [
+            (self.program(prompt), [self.queries[i] for i in asked])
+            for prompt, asked in zip(prompts.tolist(), queries.tolist(), strict=True)
+        ]
+
+    def cost(self, prompts: np.ndarray, queries: np.ndarray) -> int:
+        return self.scorer.cost(self.rows(prompts, queries), self.counts_necessary)
+
+    def score(
+        self,
+        prompts: np.ndarray,
+        queries: np.ndarray,
+        robust: bool = False,
+        engine: Callable[[], Engine] | None = None,
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Logits [prompts, calls, classes], with directions if they are wanted and can be had,
+        from this engine or the one that `engine` supplies."""
+        robust &= bool(self.layout.answers) and (self.engine.has_hidden_states or bool(engine))
+        logits, direction = self.scorer.score(self.rows(prompts, queries), robust, engine=engine)
+        shape = (*queries.shape, -1)
+        return logits.reshape(shape), None if direction is None else direction.reshape(shape)
+
+    def random_prompts(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return balanced_prompts(rng, self.problem.by_class(), self.shots, count)
+
+    def measured_rate(self) -> float:
+        """Charged tokens per second, timed on prompts with few queries and with many."""
+        problem, rng = self.problem, np.random.default_rng(0)
+        tokens = seconds = 0.0
+        for timed, calls in ((False, 20), (True, 6), (True, 100), (True, 20)):
+            queries = rng.permutation(problem.dev)[:calls]
+            each = problem.prompt_tokens + problem.query_tokens[queries].sum()
+            count = max(1, round(self.engine.batch_tokens / (3 if timed else 8) / each))
+            prompts, asked = self.random_prompts(rng, count), np.tile(queries, (count, 1))
+            start = time.perf_counter()
+            self.score(prompts, asked, robust=True)
+            seconds += timed * (time.perf_counter() - start)
+            tokens += timed * self.cost(prompts, asked)
+        return tokens / seconds
