@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ameicl.valuation.problem import Problem, Trial
+from ameicl.valuation.objectives import ACCURACY
+from ameicl.valuation.problem import Problem, Valuation
 from ameicl.valuation.sampling import balanced_prompts
-from ameicl.valuation.utility import hits
 
 
 class Game:
@@ -37,6 +37,9 @@ class Game:
         self.difficulty = effect * rng.normal(0, 0.5, (len(gold), classes))
         self.effect, self.separation, self.tokens = effect, separation, 0
 
+    def separations(self, prompts):
+        return self.separation + self.gain[prompts].sum(axis=1)
+
     def logits(self, prompts, queries):
         problem, rng = self.problem, self.rng
         onehot = np.eye(problem.classes)
@@ -46,24 +49,27 @@ class Game:
             + recency
             + self.effect * rng.normal(0, 0.15, recency.shape)
         )
-        separation = self.separation + self.gain[prompts].sum(axis=1)
+        separation = self.separations(prompts)
         clean = bias[:, None] + separation[:, None, None] * onehot[problem.gold[queries]]
         return clean + self.difficulty[queries] + rng.normal(0, 0.1, clean.shape)
 
     def cost(self, prompts, queries):
         return 20 * prompts.size + 16 * queries.size
 
-    def __call__(self, stage, prompts, queries):
+    def score(self, prompts, queries, robust):
         assert not (prompts[:, :, None] == self.problem.sources[queries][:, None]).any()
         assert (np.diff(np.sort(prompts), axis=1) > 0).all()
         self.tokens += self.cost(prompts, queries)
         direction = -np.eye(self.problem.classes)[self.problem.gold[queries]]
-        return Trial(stage, prompts, queries, self.logits(prompts, queries), direction)
+        return self.logits(prompts, queries), direction if robust else None
+
+    def valuation(self, seed=0, objective=ACCURACY, prior=()):
+        return Valuation(self.problem, self, objective, seed, prior)
 
     def accuracy(self, prompts, queries=None):
         queries = np.arange(self.problem.dev) if queries is None else queries
         asked = np.tile(queries, (len(prompts), 1))
-        return 100 * hits(self.logits(prompts, asked), self.problem.gold[queries]).mean()
+        return ACCURACY.score(self.logits(prompts, asked), self.problem.gold[queries]).mean()
 
     def fresh_accuracy(self, prompts):
         return self.accuracy(
@@ -88,3 +94,12 @@ class Game:
             ] = example
             values.append(self.accuracy(changed) - self.accuracy(others))
         return np.array(values)
+
+
+class PairsGame(Game):
+    """Not additive: a prompt is as good as its two extremes, and neighbours of a kind clash."""
+
+    def separations(self, prompts):
+        gains, kinds = self.gain[prompts], prompts // 2 % 3
+        clashes = (kinds[:, 1:] == kinds[:, :-1]).sum(axis=1)
+        return (self.separation + 2 * (gains.min(axis=1) + gains.max(axis=1))) * 0.7**clashes

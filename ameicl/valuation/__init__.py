@@ -1,4 +1,1 @@
-"""Sampling designs, utilities, Elastic Net and selection.
-
-This package is handed a scoring callable and never imports torch.
-"""
+"""Objectives, and the methods that value examples. They are handed a scorer and need no torch."""

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from ameicl.valuation.utility import evidence, hits
+from ameicl.valuation.objectives import Objective
 
 _FOLDS = 5
 _ENOUGH_EVIDENCE = 1.645  # the 5% level
@@ -30,12 +30,14 @@ def _fit(logits: np.ndarray, gold: np.ndarray) -> np.ndarray:
     return np.asarray(offsets - offsets.mean())
 
 
-def helpful_offsets(logits: np.ndarray, gold: np.ndarray) -> np.ndarray | None:
-    """Offsets to add to logits [calls, classes], if they raise cross-validated accuracy."""
+def helpful_offsets(
+    logits: np.ndarray, gold: np.ndarray, objective: Objective
+) -> np.ndarray | None:
+    """Offsets to add to logits [calls, classes], if they raise the cross-validated score."""
     if logits.shape[1] < 2 or len(gold) < 4 * _FOLDS:
         return None
     logits = logits - logits.mean(axis=1, keepdims=True)
     fold = np.random.default_rng(0).permutation(len(gold)) % _FOLDS
     offsets = np.array([_fit(logits[fold != k], gold[fold != k]) for k in range(_FOLDS)])
-    gains = hits(logits + offsets[fold], gold) - hits(logits, gold)
-    return _fit(logits, gold) if evidence(gains) > _ENOUGH_EVIDENCE else None
+    evidence = objective.paired_test(logits + offsets[fold], logits, gold)
+    return _fit(logits, gold) if evidence > _ENOUGH_EVIDENCE else None

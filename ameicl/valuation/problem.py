@@ -3,12 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 
-Stage = Literal["pilot", "race", "search", "panel", "heat", "baseline", "subsets", "check"]
-STABLE_SET = 20
+from ameicl.errors import InputError
+from ameicl.valuation.objectives import Objective
+
+STABLE_SET = 20  # examples, as in the paper
+# Stages whose trials are read again. Run folders hold these names.
+PILOT, RACE, LOCAL_SEARCH, FULL_EVALUATION = "pilot", "race", "search", "panel"
+HALVING, SUBSETS = "halving", "subsets"
+_REPLAYED_ROUNDS = 2
+
+
+class BudgetTooSmall(InputError):
+    def __init__(self, budget: int, least: int, purpose: str) -> None:
+        super().__init__(
+            f"a budget of {budget:,} tokens is too small {purpose}; the least that works is {least}"
+        )
+        self.budget, self.least, self.purpose = budget, least, purpose
+
+    def scaled(self, whole: int, share: float) -> "BudgetTooSmall":
+        """The same error for a `whole` budget, of which the method was given a `share`."""
+        return BudgetTooSmall(whole, int(np.ceil(self.least / share)) + (share < 1), self.purpose)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +48,17 @@ class Problem:
     def size(self) -> int:
         return len(self.labels) - self.retired
 
-    @property
-    def points(self) -> int:
-        """Accuracy is reported in percent, and a free-text metric as it is."""
-        return 100 if self.classes > 1 else 1
-
     @cached_property
     def prompt_tokens(self) -> float:
         return self.shots * float(self.example_tokens[: self.size].mean())
+
+    @property
+    def call_tokens(self) -> float:
+        return float(self.query_tokens[: self.dev].mean())
+
+    def tokens_for(self, queries: np.ndarray) -> float:
+        """What a typical prompt costs on these queries."""
+        return self.prompt_tokens + self.query_tokens[queries].sum()
 
     def by_class(self, examples: np.ndarray | None = None) -> list[np.ndarray]:
         """Split examples (by default the whole pool) by class, keeping their order."""
@@ -53,7 +74,7 @@ class Problem:
 class Trial:
     """Prompts, each scored on its queries."""
 
-    stage: Stage
+    stage: str  # the method's own note of what the trial was for
     prompts: np.ndarray  # [prompts, shots] examples
     queries: np.ndarray  # [prompts, calls]
     logits: np.ndarray  # [prompts, calls, classes], each call's up to a constant
@@ -65,27 +86,86 @@ class Trial:
 
 
 class Scorer(Protocol):
-    def __call__(self, stage: Stage, prompts: np.ndarray, queries: np.ndarray) -> Trial:
-        """Score prompts [prompts, shots], each on its row of queries [prompts, calls]."""
+    def score(
+        self, prompts: np.ndarray, queries: np.ndarray, robust: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """A trial's logits, and its direction if `robust` and the engine can give one."""
 
     def cost(self, prompts: np.ndarray, queries: np.ndarray) -> int:
         """Tokens that scoring would charge to the budget."""
 
 
 @dataclass(frozen=True, eq=False)
+class Valuation:
+    """Everything that a method is given."""
+
+    problem: Problem
+    scorer: Scorer
+    objective: Objective
+    seed: int
+    prior: Sequence[Trial] = ()  # `Search.reusable` of an earlier pool, renumbered for this one
+
+    def rng(self) -> np.random.Generator:
+        """The method's random stream, from its start."""
+        return np.random.default_rng([self.seed, 2])
+
+    def trial(self, stage: str, prompts: np.ndarray, queries: np.ndarray) -> Trial:
+        """Score prompts, with directions in the stages that values are fitted on."""
+        robust = stage in (PILOT, RACE, SUBSETS)
+        return Trial(stage, prompts, queries, *self.scorer.score(prompts, queries, robust))
+
+
+def of_stages(trials: Sequence[Trial], *stages: str) -> list[Trial]:
+    return [trial for trial in trials if trial.stage in stages]
+
+
+def times_shown(problem: Problem, trials: Sequence[Trial]) -> np.ndarray:
+    """Different prompts that contained each example."""
+    prompts = {tuple(prompt) for trial in trials for prompt in trial.prompts.tolist()}
+    shown = np.array([example for prompt in prompts for example in prompt], int)
+    return np.bincount(shown, minlength=problem.size)[: problem.size]
+
+
+@dataclass(frozen=True, eq=False)
 class Search:
-    """An experiment's outcome. It depends on clean scores alone."""
+    """What a method scored and found. It depends on clean scores alone."""
 
     trials: Sequence[Trial]
     prompt: np.ndarray | None  # None if the values decide it
     signal: bool
+    budget: int | None  # the limit that it ran under
     memberships: np.ndarray | None = None  # the paper's subsets, [subsets, examples]
     rates: np.ndarray | None = None  # [subsets]
+
+    @property
+    def random_trials(self) -> list[Trial]:
+        """Random prompts, all on the same dev queries."""
+        return of_stages(self.trials, PILOT, SUBSETS)
+
+    def scored(self, prompt: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """A prompt's (logits, queries): on those same queries, if so scored, then on fresh ones."""
+        return [
+            (trial.logits[row], trial.queries[row])
+            for trial in of_stages(self.trials, PILOT, FULL_EVALUATION, HALVING)
+            for row in np.flatnonzero((trial.prompts == prompt).all(axis=1))[:1]
+        ]
+
+    @property
+    def to_replay(self) -> list[int]:
+        """Indices of the trials that a second engine should give directions, most needed first."""
+        random = [i for i, trial in enumerate(self.trials) if trial.stage in (PILOT, SUBSETS)]
+        rounds = [i for i, trial in enumerate(self.trials) if trial.stage == RACE][::-1]
+        return [i for i in random + rounds[:_REPLAYED_ROUNDS] if self.trials[i].direction is None]
+
+    @property
+    def reusable(self) -> list[Trial]:
+        """What an update builds on. Later trials ask pool rows, which a changed pool renumbers."""
+        return of_stages(self.trials, PILOT, RACE, LOCAL_SEARCH, FULL_EVALUATION)
 
 
 @dataclass(frozen=True, eq=False)
 class Values:
-    """Arrays are [examples], in points of utility; the robust one is NaN without such scores."""
+    """Arrays are [examples], in reported units; the robust one is NaN without directions."""
 
     value: np.ndarray
     generalization: np.ndarray
@@ -94,6 +174,7 @@ class Values:
     stable_set: np.ndarray
     prompt: np.ndarray
     eps: float | None
+    shown: np.ndarray  # different prompts that contained each example
 
     @classmethod
     def combine(
@@ -104,10 +185,12 @@ class Values:
         eps: float | None,
         stable_set: np.ndarray,
         prompt: np.ndarray,
+        shown: np.ndarray,
     ) -> "Values":
         """`clean` and `robust` each hold effects and their standard errors, [2, examples]."""
         if robust is None:
-            return cls(clean[0], clean[0], clean[0] * np.nan, clean[1], stable_set, prompt, None)
+            value, stderr = clean
+            return cls(value, value, value * np.nan, stderr, stable_set, prompt, None, shown)
         # Both come from the same calls, so their errors add up.
         value, stderr = clean + weight * robust
-        return cls(value, clean[0], robust[0], stderr, stable_set, prompt, eps)
+        return cls(value, clean[0], robust[0], stderr, stable_set, prompt, eps, shown)

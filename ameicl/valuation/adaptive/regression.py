@@ -12,31 +12,26 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import ElasticNet
 
+from ameicl.valuation.adaptive.tuning import Tuning
 from ameicl.valuation.problem import Problem
 
-L1_RATIO = 0.05
-_MOST_PATTERNS = 64  # orders of labels that get an intercept each
-_MOST_CLASSES_WITH_FEATURES = 8
-# Blocks, and the share of a factor's variance that each is first expected to explain.
-_EXAMPLE, _AT_END, _FEATURE, _FEATURE_AT_END, _ORDER = range(5)
-_SHARES = np.array([0.2, 0.1, 0.08, 0.07, 0.3])
-_PRIOR_WEIGHT = 2.0  # of that expectation, in well-measured coefficients
+_EXAMPLE, _AT_END, _FEATURE, _FEATURE_AT_END, _ORDER = range(5)  # blocks of columns
 
 
 class Design:
     """Columns: each example; each example in first and in last place; the same for its features,
     by class; and the order of the labels."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, tuning: Tuning) -> None:
+        self.problem, self.tuning = problem, tuning
         count, classes, shots = len(problem.labels), problem.classes, problem.shots
         features = sparse.csr_array(problem.features)
-        if classes <= _MOST_CLASSES_WITH_FEATURES:
+        if classes <= tuning.most_classes_with_features:
             features = sparse.hstack(
                 [features * (problem.labels == c)[:, None] for c in range(classes)], "csr"
             )
         self.features = features
-        self.patterns = classes**shots if classes**shots <= _MOST_PATTERNS else 0
+        self.patterns = classes**shots if classes**shots <= tuning.most_label_orders else 0
         width = features.shape[1]
         sizes = [count, 2 * count, width, 2 * width, classes * shots + self.patterns + 1]
         self.blocks = np.repeat(np.arange(len(sizes)), sizes)
@@ -69,7 +64,7 @@ class Design:
 
 
 @dataclass(frozen=True, eq=False)
-class Effects:
+class Regression:
     design: Design
     coefficients: np.ndarray  # [columns, factors]
     variances: np.ndarray  # [columns, factors] of the coefficients
@@ -79,11 +74,11 @@ class Effects:
         return np.asarray(self.design.matrix(prompts) @ self.coefficients)
 
 
-def fit_effects(design: Design, prompts: np.ndarray, factors: np.ndarray, updates: int) -> Effects:
+def regress(design: Design, prompts: np.ndarray, factors: np.ndarray, updates: int) -> Regression:
     """Fit each factor; `updates` times, the penalties are re-estimated and it is fitted again."""
     matrix = design.matrix(prompts).tocsc()
     squares = matrix.power(2)
-    block_power = np.bincount(design.blocks, squares.mean(axis=0)) + 1e-9
+    expected = design.tuning.block_shares / (np.bincount(design.blocks, squares.mean(0)) + 1e-9)
     used = np.flatnonzero(np.diff(matrix.indptr))
     matrix, squares, blocks = matrix[:, used], squares[:, used], design.blocks[used]
     coefficients = np.zeros((len(design.blocks), factors.shape[1]))
@@ -92,15 +87,14 @@ def fit_effects(design: Design, prompts: np.ndarray, factors: np.ndarray, update
     for index, target in enumerate(factors.T):
         centre, sd = target.mean(), target.std()
         if sd > 1e-9:
-            fit = _fit_one(
-                matrix, squares, blocks, (target - centre) / sd, _SHARES / block_power, updates
-            )
+            standard = (target - centre) / sd
+            fit = _fit_one(matrix, squares, blocks, standard, expected, updates, design.tuning)
             coefficients[used, index] = fit.coefficients * sd
             variances[:, index] = fit.priors[design.blocks] * sd**2
             variances[used, index] = fit.variances * sd**2
             unexplained[index] = fit.noise * sd**2
         coefficients[-1, index] += centre
-    return Effects(design, coefficients, variances, unexplained)
+    return Regression(design, coefficients, variances, unexplained)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,11 +112,12 @@ def _fit_one(
     target: np.ndarray,
     expected: np.ndarray,
     updates: int,
+    tuning: Tuning,
 ) -> _Fit:
-    priors, noise = expected, 1 - _SHARES.sum()
+    priors, noise = expected, 1 - np.sum(tuning.block_shares)
     coefficients = np.zeros(len(blocks))
     model = ElasticNet(
-        l1_ratio=L1_RATIO, fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3
+        l1_ratio=tuning.l1_ratio, fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3
     )
     for step in range(updates + 1):
         # Scaling a column by its prior sd turns one penalty into a penalty for each block.
@@ -138,7 +133,7 @@ def _fit_one(
         if step < updates:
             measured = np.bincount(blocks, 1 - variances / priors[blocks], len(priors))
             power = np.bincount(blocks, coefficients**2, len(priors))
-            priors = (power + _PRIOR_WEIGHT * expected) / (measured + _PRIOR_WEIGHT)
+            priors = (power + tuning.prior_weight * expected) / (measured + tuning.prior_weight)
             misfit = np.square(target - matrix @ coefficients).sum()
             noise = (misfit + 0.25) / (max(len(target) - measured.sum(), 0) + 1)
     return _Fit(coefficients, variances, priors, noise)
