@@ -96,6 +96,11 @@ def add_task(parser: ArgumentParser) -> None:
         "--labels", metavar="MAP", help="words for the labels, such as 0=negative,1=positive"
     )
     group.add_argument(
+        "--answer-as",
+        metavar="HOW",
+        help="how answers name their options: text, letter, name, from-0, from-1 or mixed",
+    )
+    group.add_argument(
         "--chat",
         action=BooleanOptionalAction,
         help="use the chat template (default: if there is one)",
@@ -140,7 +145,7 @@ def setting_options(arguments: Namespace) -> dict[str, Any]:
     options = _given(arguments, Settings)
     if arguments.labels:
         pairs = [pair.rpartition("=") for pair in arguments.labels.split(",")]
-        if not all(raw.strip() and word.strip() for raw, _, word in pairs):
+        if not all(raw.strip() for raw, _, _ in pairs):
             raise InputError(
                 f"--labels must look like 0=negative,1=positive, not {arguments.labels!r}"
             )

@@ -75,9 +75,11 @@ def split(
     candidates = [example for example in first.values() if example.content not in in_dev]
     if not candidates:
         raise InputError("every text of the pool is also in the dev set")
+    left_out = Counter(example.left_out for example in written if example.left_out and not pairing)
     counts = {
         "empty": len(rows) - len(written),
-        "unlabelled": len(written) - len(eligible),
+        "unlabelled": len(written) - len(eligible) - left_out.total(),
+        **left_out,
         "duplicate": len(eligible) - len(first),
         "conflicting": sum(versions[example.content] > 1 for example in eligible),
         "held out for dev" if dev_rows is None else "also in dev": len(first) - len(candidates),

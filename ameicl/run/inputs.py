@@ -1,6 +1,7 @@
 """Read and check a valuation's data, before any model is loaded."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 from ameicl.data.splits import Splits, split, usable
 from ameicl.data.table import Source, read_table
 from ameicl.data.task import Example, infer_task
+from ameicl.data.task.labels import check_map
 from ameicl.errors import InputError
 from ameicl.run.settings import Settings
 
@@ -42,12 +44,21 @@ def read_inputs(
             settings.text_column,
             settings.label_column,
             settings.labels,
+            settings.answer_as,
         )
     except InputError as error:
-        if settings.unlabelled and dev is None and "label" in str(error):
+        if (
+            settings.unlabelled
+            and dev is None
+            and re.search("holds the label|0 different", str(error))
+        ):
             raise InputError("an unlabelled pool needs a labelled --dev file") from error
         raise
-    rows = task.examples(tables[0], labelled=not settings.unlabelled or dev is None)
+    pool_labelled = not settings.unlabelled or dev is None
+    if task.label_words:
+        labelled = filter(None, [*tables[0 if pool_labelled else 1 :], test_table])
+        check_map(task.label_words, {each for t in labelled for each in task.file_labels(t)})
+    rows = task.examples(tables[0], pool_labelled)
     splits = split(
         task,
         rows,

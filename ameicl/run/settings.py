@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ameicl.data.task.answer_key import READINGS
 from ameicl.errors import InputError
 from ameicl.run.answers import Metric, load_metric
 
@@ -21,12 +22,13 @@ class Settings:
     instruction: str | None = None
     text_column: str | None = None
     label_column: str | None = None
-    labels: Mapping[Any, str] | None = None  # a file's label -> the word in the prompt
+    labels: Mapping[Any, str | None] | None = None  # a file's label -> the word in the prompt
     encoding: str | None = None  # of text files
     chat: bool | None = None  # None: if the model has a chat template
     metric: str | Metric | None = None
     eps: float | None = None
     robust_weight: float = 1.0  # the paper's lambda
+    answer_as: str | None = None  # how multiple-choice answers name their options
 
     def __post_init__(self) -> None:
         for name, allowed in (("method", ("adaptive", "paper")), ("pairing", ("random", "all"))):
@@ -44,6 +46,8 @@ class Settings:
             number = getattr(self, name)
             if number is not None and not least <= number < math.inf:
                 raise InputError(f"{name} must be at least {least}, not {number}")
+        if self.answer_as not in (None, *READINGS):
+            raise InputError(f"unknown answer_as {self.answer_as!r}; choose {', '.join(READINGS)}")
         if self.metric is not None:
             load_metric(self.metric)
 
