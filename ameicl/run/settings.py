@@ -7,6 +7,7 @@ from typing import Any
 
 from ameicl.data.splits import Splits
 from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE, Objective
+from ameicl.data.task.answer_key import READINGS
 from ameicl.errors import InputError
 from ameicl.scoring.metrics import METRICS, PYTHON, Metric
 from ameicl.valuation.methods import METHODS
@@ -24,12 +25,13 @@ class Settings:
     instruction: str | None = None
     text_column: str | None = None
     label_column: str | None = None
-    labels: Mapping[Any, str] | None = None  # a file's label -> the word in the prompt
+    labels: Mapping[Any, str | None] | None = None  # a file's label -> the word in the prompt
     encoding: str | None = None  # of text files
     chat: bool | None = None  # None: if the model has a chat template
     metric: str | Metric | None = None
     eps: float | None = None
     robust_weight: float = 1.0  # the paper's lambda
+    answer_as: str | None = None  # how multiple-choice answers name their options
 
     def __post_init__(self) -> None:
         for name, allowed in (("method", list(METHODS)), ("pairing", ("random", "all"))):
@@ -50,6 +52,8 @@ class Settings:
         named = isinstance(self.metric, str) and not self.metric.startswith(PYTHON)
         if named and self.metric not in METRICS:
             raise InputError(f"unknown metric {self.metric!r}; choose from {', '.join(METRICS)}")
+        if self.answer_as not in (None, *READINGS):
+            raise InputError(f"unknown answer_as {self.answer_as!r}; choose {', '.join(READINGS)}")
 
     @property
     def free_text(self) -> bool | None:
