@@ -5,7 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ Source = Any  # a path, a dataset id, a DataFrame, a datasets.Dataset or a list 
 class Table:
     name: str
     records: list[dict[str, Any]]  # nested objects are flattened to names such as `question.stem`
+    skipped: dict[str, int] = field(default_factory=dict)  # rows that are not data, by kind
 
     @cached_property
     def columns(self) -> list[str]:
