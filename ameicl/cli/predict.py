@@ -17,7 +17,8 @@ def register(commands: Any) -> None:
         metavar="FILE",
         help="CSV, TSV, JSON, JSONL, Parquet or xlsx",
     )
-    parser.add_argument("--overwrite", action="store_true")
+    parser.add_argument("--overwrite", action="store_true", help="replace the --out file")
+    options.add_encoding(parser)
     parser.add_argument(
         "--no-offsets",
         dest="offsets",
@@ -29,20 +30,26 @@ def register(commands: Any) -> None:
 
 def predict(arguments: Namespace) -> None:
     """Label a file with a run's prompt."""
-    from ameicl.data import writers
     from ameicl.run import use
     from ameicl.run.predict import predict as predicted
     from ameicl.run.result import Result
 
     result = Result.load(arguments.folder)
-    writers.check_target(arguments.out, arguments.overwrite, writers.SUFFIXES)
     spec = use.spec_of(result, **options.engine_options(arguments))
-    found = predicted(result, arguments.file, spec, arguments.offsets)
-    writers.write_records(arguments.out, found.records)
+    found = predicted(
+        result,
+        arguments.file,
+        spec,
+        arguments.offsets,
+        encoding=arguments.encoding,
+        out=arguments.out,
+        overwrite=arguments.overwrite,
+    )
     remarks = [f"Wrote {len(found.records):,} rows to {arguments.out}"]
-    remarks += [
-        f"{n:,} {kind}" for kind, n in (("empty", found.empty), ("shortened", found.shortened)) if n
-    ]
+    counts = {"empty": found.empty, "shortened": found.shortened}
+    counts |= {f"not labelled ({kind})": n for kind, n in found.skipped.items() if kind != "title"}
+    counts["left out above the header"] = found.skipped.get("title", 0)
+    remarks += [f"{n:,} {kind}" for kind, n in counts.items() if n]
     remarks += ["with label offsets"] if found.used_offsets else []
     remarks += [] if found.accuracy is None else [f"accuracy {found.accuracy:.1f}%"]
     print("; ".join(remarks) + ".")

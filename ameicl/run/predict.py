@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
+from ameicl.data import writers
 from ameicl.data.splits import is_empty
 from ameicl.data.table import Source, read_table
 from ameicl.data.task import Example
@@ -29,6 +31,7 @@ class Predictions:
     used_offsets: bool
     shortened: int
     empty: int
+    skipped: dict[str, int]  # rows that are not data, such as totals, by kind
 
     def to_frame(self) -> Any:
         import pandas as pd
@@ -42,9 +45,20 @@ def predict(
     engine: Engine | EngineSpec | None = None,
     offsets: bool = True,
     progress: bool = True,
+    *,
+    encoding: str | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
 ) -> Predictions:
-    """Label each record with the chosen prompt. Probabilities are shares among the labels."""
-    table, task, prompt = read_table(data, "input"), result.task, result.demonstrations
+    """Label each record with the chosen prompt. Probabilities are shares among the labels.
+
+    With `out`, the rows are written to that file too, or refused before any is scored.
+    """
+    task, prompt = result.task, result.demonstrations
+    table = read_table(data, "input", encoding, [task.text_column, task.label_column])
+    names = ["prediction", *(f"p_{label}" for label in task.labels)]
+    if out is not None:
+        writers.check_writable(Path(out), overwrite, table, names)
     try:
         examples = task.examples(table)
     except InputError as error:
@@ -71,17 +85,14 @@ def predict(
             parts = evaluation.in_parts(prompt, [replace(query, label=None) for query in queries])
             texts = [text for part in parts for text in scoring.write(scoring.job([part]))[0]]
             outputs = [{"prediction": text} for text in texts]
-    suffix = ""  # the input's own columns are never replaced
-    while any(name + suffix in table.columns for name in outputs[0]):
-        suffix += "_new"
-    by_row = {query.row: output for query, output in zip(queries, outputs, strict=True)}
-    blank = dict.fromkeys(outputs[0])
-    records = [
-        record | {name + suffix: cell for name, cell in by_row.get(row, blank).items()}
-        for row, record in enumerate(table.records)
-    ]
+    index = {example.row: at for at, example in enumerate(examples)}
+    new = {index[query.row]: output for query, output in zip(queries, outputs, strict=True)}
+    extended = writers.extend(table, names, new)
+    if out is not None:
+        writers.write(Path(out), overwrite, extended)
+    empty = len(examples) - len(written)
     return Predictions(
-        records, accuracy, shift is not None, shortened, len(examples) - len(written)
+        extended.records, accuracy, shift is not None, shortened, empty, table.skipped
     )
 
 

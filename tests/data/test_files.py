@@ -3,6 +3,9 @@
 import csv
 import io
 import json
+import tracemalloc
+import zipfile
+from itertools import repeat
 
 import openpyxl
 import pandas as pd
@@ -11,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ameicl import InputError, Settings
-from ameicl.data import cells
+from ameicl.data import cells, limits
+from ameicl.data.table import read_table
 from ameicl.run.inputs import read_inputs
 
 ROWS = [
@@ -43,7 +47,8 @@ LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
 SAVED = {
     "plain.csv": delimited().encode(),
     "bom.CSV": delimited().encode("utf-8-sig"),
-    "windows.csv": delimited(";").encode("cp1252"),
+    "semicolons.csv": delimited(";").encode(),
+    "commas.txt": delimited(header=("Anliegen", "Gruppe")).encode(),
     "unicode.txt": delimited("\t").encode("utf-16"),
     "tabs.tsv": delimited("\t", "\n").encode(),
     "pipes.csv": delimited("|", quoting=csv.QUOTE_ALL).encode(),
@@ -144,11 +149,195 @@ def test_bad_files_name_the_cause(name, content, message, tmp_path):
         read(tmp_path / name)
 
 
-def test_another_code_page_is_not_guessed(tmp_path):
-    lines = "".join(f"Почему посылка номер {n} ещё не пришла?,доставка\n" for n in range(20))
-    (tmp_path / "a.csv").write_bytes(f"text,label\n{lines}".encode("cp1251"))
-    with pytest.raises(InputError, match="save it as UTF-8"):
-        read(tmp_path / "a.csv")
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Почему посылка ещё не пришла?", "cp1251"),
+        ("Přišla mi špatná částka", "cp1250"),
+        ("Paczka się spóźnia", "cp1250"),
+        ("Ürün k\u0131r\u0131k geldi", "cp1254"),
+        ("A devolução não chegou à mão", "windows-1252"),
+        ("Le café est fermé", "mac_roman"),
+        ("Mañana será", "latin-1"),
+        ("荷物が届きません", "shift_jis"),
+        ("no mark", "utf-16-le"),
+    ],
+)
+def test_a_code_page_is_named_and_never_guessed(text, encoding, tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(f"text,label\n{text},x\n".encode(encoding))
+    with pytest.raises(InputError, match="--encoding cp1252"):
+        read_table(path, "pool")
+    assert read_table(path, "pool", encoding).texts("text") == [text]
+
+
+def test_plain_windows_text_needs_no_option_and_unicode_ignores_it(tmp_path):
+    text = "The café\u2019s “Grüße” card costs €5 or £4…"
+    for saved, named in (("cp1252", None), ("utf-8", "cp1250"), ("utf-16", "cp1252")):
+        (path := tmp_path / "a.csv").write_bytes(f"text,label\n{text},x\n".encode(saved))
+        assert read_table(path, "pool", named).texts("text") == [text]
+    with pytest.raises(InputError, match="klingon is unknown"):
+        read_table(path, "pool", "klingon")
+
+
+@given(st.text(st.characters(codec="utf-8"), min_size=1))
+def test_any_utf_8_is_read_as_utf_8(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any.jsonl"
+    path.write_bytes(json.dumps({"text": text}, ensure_ascii=False).encode())
+    assert read_table(path, "pool").records == [{"text": text}]
+
+
+HEADER = ("text", "label")
+CLEAN = [(f"The order number {n} is late.", ("post", "shop", "bank")[n // 4]) for n in range(12)]
+UNTIDY = {
+    "total": ([HEADER, *CLEAN, (), ("Total", 12)], {"total": 1}),
+    "bare count": ([HEADER, *CLEAN, (None, 12)], {"total": 1}),
+    "formula": ([HEADER, *CLEAN, ("Grand total:", "=COUNTA(B2:B13)")], {"total": 1}),
+    "subtotals": ([HEADER, *CLEAN[:4], ("Subtotal", 4), *CLEAN[4:], ("Subtotal", 8)], {"total": 2}),
+    "footer": ([HEADER, *CLEAN, (), ("Exported by", "the help desk")], {"footer": 1}),
+    "title": ([("Late orders", "Spring"), HEADER, *CLEAN], {"title": 1}),
+    "own names": ([("Stand:", "Mai 2024"), ("Anliegen", "Gruppe"), *CLEAN], {"title": 1}),
+    "joined": ([HEADER, *CLEAN[:5], ("Text", "Label"), *CLEAN[5:]], {"repeated header": 1}),
+    "notes": ([(*HEADER, None, "Ask first"), (*CLEAN[0], None, None, "ok?"), *CLEAN[1:]], {}),
+}
+
+
+def save(path, rows):
+    if path.suffix == ".csv":
+        width = max(map(len, rows))
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([*row, *[None] * (width - len(row))] for row in rows)
+    else:
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize("kind", UNTIDY)
+def test_rows_that_are_not_data_are_counted(kind, suffix, tmp_path):
+    rows, skipped = UNTIDY[kind]
+    table = read_table(save(tmp_path / f"a.{suffix}", rows), "pool")
+    assert [tuple(r.values()) for r in table.records if any(r.values())] == CLEAN
+    assert table.skipped == skipped
+
+
+def test_row_numbers_count_skipped_rows(tmp_path):
+    path = save(tmp_path / "a.csv", UNTIDY["joined"][0])
+    table = read_table(path, "pool")
+    assert pd.read_csv(path).text[list(table.row_numbers)].tolist() == table.texts("text")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [HEADER, *((f"review {n}", n % 2) for n in range(9)), ("total", 1), ("Total rubbish", 0)],
+        [("field", "value"), *((("total", "tax")[n % 2], n + 0.5) for n in range(9))],
+        [("id", "text"), *((n, f"review {n}") for n in range(9)), (9, "total rubbish")],
+        [("Anliegen", "Gruppe"), ("hallo", "question"), *CLEAN, (), CLEAN[0]],
+    ],
+)
+def test_data_that_resembles_a_total_or_a_header_stays(rows, tmp_path):
+    table = read_table(save(tmp_path / "a.csv", rows), "pool")
+    assert (len(table.records), table.skipped) == (len(rows) - 1, {})
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_error_cells_are_empty(suffix, tmp_path):
+    rows = [HEADER, ("one", "#N/A"), ("two", "#REF!"), ("three", "N/A"), ("four", "#1")]
+    labels = read_table(save(tmp_path / f"a.{suffix}", rows), "pool").texts("label")
+    assert labels == ["", "", "N/A", "#1"]
+
+
+def test_a_merged_cell_holds_for_its_rows(tmp_path):
+    book = openpyxl.load_workbook(path := save(tmp_path / "a.xlsx", [("Late",), HEADER, *CLEAN]))
+    for cells_ in ("A1:B1", "B3:B6", "B7:B10", "B11:B14"):
+        book.active.merge_cells(cells_)
+    book.save(path)
+    assert pairs(path) == CLEAN
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(n % 3, f"Headline {n}", f"Story {n}") for n in range(9)],
+        [("src", n % 2, "*" * (n % 2), f"Sentence {n}") for n in range(9)],
+        [(f"Which is {n}?", n, n, n + 2, n + 3, "ABCD"[n % 4]) for n in range(9)],
+        [("This one is unlike the others.", "rare"), *CLEAN],
+        [(text,) for text, _ in CLEAN],
+    ],
+)
+def test_a_missing_header_is_named(rows, tmp_path):
+    with pytest.raises(InputError, match=r"no header row.*add a first row"):
+        read_table(save(tmp_path / "a.csv", rows), "pool")
+
+
+def test_fasttext_lines(tmp_path):
+    (path := tmp_path / "a.txt").write_text("".join(f"__label__{y} {x}\n" for x, y in CLEAN))
+    assert pairs(path) == CLEAN
+
+
+def _many_rows(path, count):
+    if path.suffix == ".parquet":
+        pd.DataFrame({"text": ["a"] * count}).to_parquet(path)
+    elif path.suffix == ".xlsx":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("xl/worksheets/sheet1.xml", "<row><c><v>1</v></c></row>" * count)
+    else:
+        line = "a text,b\n" if path.suffix == ".csv" else '{"text": "a"}\n'
+        path.write_text(line * count)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "xlsx"])
+def test_too_many_rows_are_refused_unread(suffix, tmp_path, monkeypatch):
+    import pyarrow.dataset  # noqa: F401  (its import is not part of the peak)
+
+    monkeypatch.setattr(limits, "MOST_ROWS", 1000)
+    _many_rows(path := tmp_path / f"a.{suffix}", 1_000_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="limit of 1,000 rows"):
+            read_table(path, "pool")
+        assert tracemalloc.get_traced_memory()[1] < 25 << 20
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(InputError, match="limit of 1,000 rows"):
+        read_table(repeat({"text": "without end"}), "pool")
+
+
+def test_datasets_in_any_state():
+    import datasets
+
+    expected = [{"text": text, "label": label} for text, label in CLEAN]
+    dataset = datasets.Dataset.from_list(expected).class_encode_column("label")
+    for source in (
+        dataset.with_format("torch"),
+        dataset.with_format("pandas"),
+        dataset.to_iterable_dataset().with_format("torch"),
+        datasets.Dataset.from_list(expected).to_iterable_dataset().map(lambda row: row),
+    ):
+        assert read_table(source, "pool").records == expected
+    assert pairs(pd.DataFrame(expected).assign(features=1, to_dicts=2)) == CLEAN
+    with pytest.raises(InputError, match="splits: train"):
+        read_table(datasets.DatasetDict(train=dataset), "pool")
+
+
+def test_dataset_ids(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.chdir(tmp_path)  # the library takes a local folder for an id
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "orders").mkdir()
+    configs = []
+    for name, rows in (("all", CLEAN), ("few", CLEAN[:3])):
+        save(folder / f"{name}.csv", [HEADER, *rows])
+        configs.append({"config_name": name, "data_files": f"{name}.csv", "default": name == "all"})
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    sizes = {"": 12, ":few": 3, ":train[:5]": 5, ":few:train[1:]": 2}
+    assert {end: len(read_table(f"orders{end}", "pool").records) for end in sizes} == sizes
+    with pytest.raises(InputError, match=r"owner/name:config:split.*train"):
+        read_table("orders:nothing", "pool")
 
 
 @given(st.text("'=+-@\t\r a1.", max_size=6))
