@@ -1,8 +1,9 @@
 """The chosen prompt in the formats of other tools."""
 
 import json
+import keyword
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import yaml
@@ -11,6 +12,9 @@ from ameicl.data.task import Example
 from ameicl.data.template import Template, escape
 from ameicl.errors import InputError
 from ameicl.run.result import Result
+
+# Names that a DSPy signature cannot have, or that `Predict` takes for its own arguments.
+_DSPY_RESERVED = (*keyword.kwlist, "config", "demos", "fields", "instructions", "lm", "signature")
 
 
 def _template(result: Result) -> Template:
@@ -22,20 +26,21 @@ def _body(result: Result, example: Example) -> str:
     return text.strip() if result.about["settings"]["chat"] else text
 
 
-def _identifiers(result: Result) -> dict[str, str]:
-    """Template fields as names that other tools accept, none of them `answer`."""
+def _identifiers(result: Result, reserved: Collection[str] = ()) -> dict[str, str]:
+    """Template fields as names that other tools accept, none of them `answer` or `reserved`."""
     names: dict[str, str] = {}
     for field in _template(result).fields:
         name = re.sub(r"\W+", "_", field, flags=re.ASCII).strip("_")
         name = name if name[:1].isalpha() else f"field_{name}"
-        while name == "answer" or name in names.values():
+        while name == "answer" or name in reserved or name in names.values():
             name += "_in"
         names[field] = name
     return names
 
 
-def _record(result: Result, example: Example) -> dict[str, str]:
-    fields = {name: example.fields[field] for field, name in _identifiers(result).items()}
+def _record(result: Result, example: Example, reserved: Collection[str] = ()) -> dict[str, str]:
+    names = _identifiers(result, reserved)
+    fields = {name: example.fields[field] for field, name in names.items()}
     return fields | {"answer": str(example.label)}
 
 
@@ -99,22 +104,32 @@ def langchain(result: Result) -> str:
 
 
 def dspy(result: Result) -> str:
-    """The saved state of a `dspy.Predict` whose signature is the template's fields -> answer."""
-    names = [*_identifiers(result).values(), "answer"]
+    """The saved state of a `dspy.Predict`, with the signature to load it into.
+
+    DSPy loads a state into any signature, and then skips whatever does not match. So each demo
+    also holds its whole input as `text`, and `text -> answer` loses nothing either.
+    """
+    first, *others = _template(result).fields
+    reserved = (*_DSPY_RESERVED, "text") if others else _DSPY_RESERVED
     labels = ", ".join(result.task.labels)
     instructions = result.task.instruction or (
         f"Answer with one of: {labels}." if labels else "Answer as in the examples."
     )
-    fields = [
-        {"prefix": f"{name.replace('_', ' ').title()}:", "description": f"${{{name}}}"}
-        for name in names
+    demos = [
+        _record(result, example, reserved)
+        | {"text": _body(result, example) if others else example.fields[first]}
+        for example in result.demonstrations
     ]
     return _json(
         {
             "traces": [],
             "train": [],
-            "demos": [_record(result, example) for example in result.demonstrations],
-            "signature": {"instructions": instructions, "fields": fields},
+            "demos": demos,
+            "signature": {
+                "string": f"{', '.join(_identifiers(result, reserved).values())} -> answer",
+                "instructions": instructions,
+                "fields": [],  # DSPy matches these by position; without them it keeps its defaults
+            },
             "lm": None,
             "metadata": {"dependency_versions": {}},
         }
@@ -124,13 +139,18 @@ def dspy(result: Result) -> str:
 def lm_eval(result: Result) -> str:
     """A task that reads `test.jsonl`, whose records have the template's fields and `answer`."""
     names, parts = _identifiers(result), _template(result).parts
+    metric = result.about["settings"]["metric"] or "loglik"
+    if not result.task.labels and metric not in ("loglik", "exact", "bleu", "rouge"):
+        raise InputError(
+            f"lm-eval cannot call this run's metric, {metric}; "
+            "export another format, or value again with loglik, exact, bleu or rouge"
+        )
 
     def literal(text: str) -> str:
         """Inside a Jinja string, nothing is template syntax."""
         return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
 
-    labels = list(result.task.labels)
-    samples: list[dict[str, Any]] = [_record(result, example) for example in result.demonstrations]
+    samples = [_record(result, example) for example in result.demonstrations]
     task: dict[str, Any] = {
         "task": "ameicl_prompt",
         "dataset_path": "json",
@@ -145,21 +165,46 @@ def lm_eval(result: Result) -> str:
         "fewshot_delimiter": "\n",
         "num_fewshot": len(samples),
         "fewshot_config": {"sampler": "first_n", "samples": samples},
-        "output_type": "generate_until",
-        "generation_kwargs": {"until": ["\n"], "do_sample": False},
-        "metric_list": [{"metric": "exact_match", "regexes_to_ignore": [r"^\s+"]}],
     }
-    if labels:
-        del task["generation_kwargs"]
+    # lm-eval takes a text of digits for an index, and puts no delimiter before an answer that it
+    # scores alone. A space at the end of the text mends both, and is scored with the answer.
+    may_be_digits = all(map(str.isdigit, "".join(parts[::2])))
+    if may_be_digits if result.task.labels else metric == "loglik":
+        task["doc_to_text"] += literal(_space(result))
+        task["target_delimiter"] = ""
+    task |= _lm_eval_classes(result) if result.task.labels else _lm_eval_free_text(result, metric)
+    content = str(yaml.safe_dump(task, sort_keys=False, allow_unicode=True))
+    if not result.task.labels:
+        for key, hook in (("custom_dataset", "dataset"), ("process_results", metric)):
+            content += f"{key}: !function ameicl.integrations.lm_eval_hooks.{hook}\n"
+    return content
+
+
+def _lm_eval_classes(result: Result) -> dict[str, Any]:
+    labels = json.dumps(result.task.labels, ensure_ascii=False)
+    choices: str | list[str] = list(result.task.labels)
+    if result.task.multiple_choice:  # a letter that a row has no option for can never win
+        offered = f'"\\n" ~ x ~ ". " in "\\n" ~ {_identifiers(result)["options"]}'
+        choices = f'[{{% for x in {labels} if {offered} %}}"{{{{ x }}}}", {{% endfor %}}]'
+    return {
+        "output_type": "multiple_choice",
+        "doc_to_choice": choices,
         # An index, because lm-eval would read a label such as "1" as one.
-        index = f"{{{{ {json.dumps(labels, ensure_ascii=False)}.index(answer | string) }}}}"
-        task |= {
-            "output_type": "multiple_choice",
-            "doc_to_choice": labels,
-            "doc_to_target": index,
-            "metric_list": [{"metric": "acc"}],
-        }
-    return str(yaml.safe_dump(task, sort_keys=False, allow_unicode=True))
+        "doc_to_target": f"{{{{ {labels}.index(answer | string) }}}}",
+        "metric_list": [{"metric": "acc"}],
+    }
+
+
+def _lm_eval_free_text(result: Result, metric: str) -> dict[str, Any]:
+    metrics = [{"metric": metric, "aggregation": "mean", "higher_is_better": True}]
+    if metric == "loglik":
+        return {"output_type": "loglikelihood", "metric_list": metrics}
+    most = result.about["answer_tokens"]
+    return {
+        "output_type": "generate_until",
+        "generation_kwargs": {"until": ["\n"], "do_sample": False, "max_gen_toks": most},
+        "metric_list": metrics,
+    }
 
 
 FORMATS: dict[str, Callable[[Result], str]] = {

@@ -13,6 +13,7 @@ from support import example_rows
 
 import ameicl
 from ameicl.cli.main import run
+from ameicl.run.answers import generate, load_metric
 
 HOSTILE = "={x} {{y}} {% z %} </script><img src=x onerror=alert(1)>"
 QUERY = "is {this} {{ kept }}?"
@@ -67,46 +68,144 @@ def test_langchain(result, whole):
     )
 
 
-def test_dspy(result, tmp_path, monkeypatch):
-    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+def dspy_turns(result, folder, signature=None):
+    """The inputs of the loaded predictor, and the turns that it makes of the demonstrations."""
+    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     import dspy
     from dspy.adapters.base import prompt_to_openai_messages
 
-    (path := tmp_path / "prompt.json").write_text(ameicl.export(result, "dspy"))
-    predictor = dspy.Predict("my_text -> answer")
+    (path := folder / "prompt.json").write_text(ameicl.export(result, "dspy"))
+    predictor = dspy.Predict(signature or json.loads(path.read_bytes())["signature"]["string"])
     predictor.load(path)
-    prompt = dspy.ChatAdapter().format(predictor.signature, predictor.demos, {"my_text": QUERY})
-    turns = prompt_to_openai_messages(prompt)
-    assert result.task.instruction in turns[0]["content"]
+    inputs = dict.fromkeys(predictor.signature.input_fields, QUERY)
+    prompt = dspy.ChatAdapter().format(predictor.signature, predictor.demos, inputs)
+    return list(inputs), [turn["content"] for turn in prompt_to_openai_messages(prompt)]
+
+
+@pytest.fixture(scope="module")
+def choices(tiny_engine):
+    rows = [
+        {"question": f"q{n}?", "options": [f"o{n}{x}" for x in "xyz"], "answer": "ABC"[n % 3]}
+        for n in range(30)
+    ]
+    return ameicl.value(rows, engine=tiny_engine, shots=3, budget=30_000)
+
+
+@pytest.fixture(scope="module")
+def pairs(tiny_engine):
+    rows = [{"from": f"f{n}", "fields": f"g{n}", "label": "ab"[n % 2]} for n in range(30)]
+    template = "{from} or {fields}:"
+    return ameicl.value(rows, engine=tiny_engine, template=template, shots=2, budget=20_000)
+
+
+@pytest.mark.parametrize("signature", [None, "text -> answer"])
+@pytest.mark.parametrize(
+    ("run_name", "own_inputs"),
+    [
+        ("result", ["my_text"]),
+        ("choices", ["text_in", "options"]),
+        ("pairs", ["from_in", "fields_in"]),
+    ],
+)
+def test_dspy_keeps_every_field_of_every_example(
+    run_name, own_inputs, signature, request, tmp_path
+):
+    found = request.getfixturevalue(run_name)
+    inputs, turns = dspy_turns(found, tmp_path, signature)
+    assert inputs == (["text"] if signature else own_inputs)
+    assert (found.task.instruction or "Answer with one of") in turns[0]
     for example, asked, answered in zip(
-        result.demonstrations, turns[1:-1:2], turns[2::2], strict=True
+        found.demonstrations, turns[1:-1:2], turns[2::2], strict=True
     ):
-        assert example.fields["my text"] in asked["content"]
-        assert example.label in answered["content"]
+        assert [asked.count(value) for value in example.fields.values()] == [1] * len(own_inputs)
+        assert f"## answer ## ]]\n{example.label}\n" in answered
 
 
-def test_lm_eval(result, whole, tiny_folder, tiny_engine, tmp_path, monkeypatch):
+@pytest.fixture
+def harness(tiny_folder, tmp_path, monkeypatch):
+    """Runs an export in lm-eval, and returns its figures and its samples."""
     import lm_eval
     from lm_eval.tasks import TaskManager
 
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "task.yaml").write_text(ameicl.export(result, "lm-eval"))
-    (tmp_path / "test.jsonl").write_text(json.dumps({"my_text": QUERY, "answer": "1"}))
-    found = lm_eval.simple_evaluate(
-        "hf",
-        {"pretrained": tiny_folder, "dtype": "float32", "add_bos_token": True},
-        ["ameicl_prompt"],
-        device="cpu",
-        task_manager=TaskManager(include_path=str(tmp_path), include_defaults=False),
-    )
-    (sample,) = found["samples"]["ameicl_prompt"]
-    labels = [f" {label}" for label in result.task.labels]
-    assert [tuple(pair) for pair in sample["arguments"]] == [(whole, label) for label in labels]
-    assert int(sample["target"]) == result.task.labels.index("1")
+    def evaluate(result, records):
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "task.yaml").write_text(ameicl.export(result, "lm-eval"))
+        (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, records)))
+        found = lm_eval.simple_evaluate(
+            "hf",
+            {"pretrained": tiny_folder, "dtype": "float32", "add_bos_token": True},
+            ["ameicl_prompt"],
+            device="cpu",
+            bootstrap_iters=0,
+            task_manager=TaskManager(include_path=str(tmp_path), include_defaults=False),
+        )
+        return found["results"]["ameicl_prompt"], found["samples"]["ameicl_prompt"]
+
+    return evaluate
+
+
+def assert_scored_as(sample, engine, text, labels):
+    assert ["".join(pair) for pair in sample["arguments"]] == [text + label for label in labels]
     theirs = [logprob for logprob, _ in sample["filtered_resps"]]
-    np.testing.assert_allclose(
-        theirs, tiny_engine.score([whole], [""], labels).logprobs[0, 0], atol=1e-3
+    np.testing.assert_allclose(theirs, engine.score([text], [""], labels).logprobs[0, 0], atol=1e-3)
+
+
+def test_lm_eval(result, whole, tiny_engine, harness):
+    _, (sample,) = harness(result, [{"my_text": QUERY, "answer": "1"}])
+    assert_scored_as(sample, tiny_engine, whole, [f" {label}" for label in result.task.labels])
+    assert int(sample["target"]) == result.task.labels.index("1")
+
+
+def test_lm_eval_on_a_bare_text_of_digits(tiny_engine, harness):
+    rows = [{"text": str(n * 37), "label": ("even", "odd")[n % 2]} for n in range(30)]
+    found = ameicl.value(rows, engine=tiny_engine, template="{text}", shots=2, budget=20_000)
+    _, (sample,) = harness(found, [{"text": 12, "answer": "even"}])
+    assert_scored_as(sample, tiny_engine, f"{found.prompt}12", [" even", " odd"])
+
+
+def test_lm_eval_offers_a_row_only_its_own_letters(choices, tiny_engine, harness):
+    fields = {"text": "which?", "options": "A. one\nB. two"}
+    _, (sample,) = harness(choices, [fields | {"answer": "B"}])
+    text = ameicl.export(choices, "text").format(**fields)
+    assert_scored_as(sample, tiny_engine, text, [" A", " B"])
+    assert int(sample["target"]) == 1
+
+
+def free_text_run(engine, metric, test=None):
+    rows = [{"text": f"day {n}", "label": f"it is the day after {n}"} for n in range(14)]
+    options = {"metric": metric, "shots": 2, "budget": 40_000}
+    return ameicl.value(rows[:10], rows[10:], test, engine=engine, **options)
+
+
+def test_lm_eval_gives_the_runs_log_likelihood(tiny_engine, harness):
+    test = [{"text": f"date {n}", "answer": f"2020-01-1{n}"} for n in range(3)]
+    found = free_text_run(tiny_engine, "loglik", test)
+    figures, _ = harness(found, test)
+    assert figures["loglik,none"] == pytest.approx(found.about["test"]["accuracy"], abs=0.01)
+
+
+@pytest.mark.parametrize("metric", ["exact", "bleu", "rouge"])
+def test_lm_eval_gives_the_runs_own_metric(metric, tiny_engine, harness):
+    found = free_text_run(tiny_engine, metric)
+    texts = [f"night {n}" for n in range(6)]
+    prompts = (ameicl.export(found, "text").format(text=text) for text in texts)
+    contexts = [tiny_engine.encoder.start(tiny_engine.encoder.encode(p)) for p in prompts]
+    written, _ = generate(tiny_engine, contexts, found.about["answer_tokens"], "\n")
+    # A random model is never right, so the references are made from what it writes.
+    answers = [f"{w} and so on" if n % 2 else w.replace(" ", "  ") for n, w in enumerate(written)]
+    answers = [answer.strip() or "nothing" for answer in answers]
+    expected = np.mean(list(map(load_metric(metric), written, answers)))
+    figures, _ = harness(
+        found, [{"text": text, "answer": a} for text, a in zip(texts, answers, strict=True)]
     )
+    assert 0 < expected < 100
+    assert figures[f"{metric},none"] == pytest.approx(expected)
+
+
+def test_lm_eval_refuses_a_python_metric(tiny_engine):
+    found = free_text_run(tiny_engine, lambda got, wanted: len(got))
+    with pytest.raises(ameicl.InputError, match="cannot call this run's metric"):
+        ameicl.export(found, "lm-eval")
 
 
 def test_values_stay_text_in_a_spreadsheet_and_a_notebook(result):
