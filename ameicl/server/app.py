@@ -3,22 +3,21 @@
 import atexit
 import gc
 import logging
-import os
 import socket
 from typing import Any
 
 import uvicorn
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
 
 from ameicl import __version__
-from ameicl.engine.backends.connection import KEY_VARIABLES
+from ameicl.engine.backends.connection import KEY_VARIABLES, api_key
 from ameicl.engine.base import Engine
 from ameicl.engine.factory import EngineSpec
-from ameicl.errors import AmeiclError, InputError
+from ameicl.errors import InputError
 from ameicl.server import compatible, completions, native
-from ameicl.server.limits import Limits, Refused
+from ameicl.server.limits import Limits
 from ameicl.server.middleware import Admission, is_loopback, refusal
 from ameicl.server.service import Served, Service
 
@@ -48,20 +47,11 @@ async def metrics(service: Served) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _failed(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        problems = (
-            f"{'.'.join(map(str, each['loc']))[:80]}: {each['msg']}" for each in error.errors()[:4]
-        )
-        return refusal(422, "; ".join(problems))
-    status = (
-        error.status
-        if isinstance(error, Refused)
-        else 400
-        if isinstance(error, InputError)
-        else 500
-    )
-    return refusal(status, str(error))
+async def _unrouted(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    response = refusal(error.status_code, f"{error.detail}; /openapi.json lists the endpoints")
+    response.headers.update(error.headers or {})
+    return response
 
 
 def create_app(engine: Engine, limits: Limits, key: str | None = None) -> FastAPI:
@@ -70,15 +60,14 @@ def create_app(engine: Engine, limits: Limits, key: str | None = None) -> FastAP
     app.state.service = service = Service(engine, limits)
     for each in (native.router, compatible.router, completions.router, router):
         app.include_router(each)
-    for kind in (AmeiclError, RequestValidationError):
-        app.add_exception_handler(kind, _failed)
+    app.add_exception_handler(HTTPException, _unrouted)
     app.add_middleware(Admission, service=service, key=key, paths=set(app.openapi()["paths"]))
     return app
 
 
 def serve(spec: EngineSpec, host: str, port: int, limits: Limits) -> None:
     """Serve until a signal arrives; requests that were accepted by then are answered."""
-    key = os.environ.get(KEY_VARIABLES[0]) or None
+    key = api_key(KEY_VARIABLES[0])
     if key is None and not is_loopback(host):
         raise InputError(f"set {KEY_VARIABLES[0]} to serve on {host}, which others can reach")
     # Take the port before the model loads, but accept nothing until it has.

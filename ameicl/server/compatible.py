@@ -11,49 +11,55 @@ from scipy.special import softmax
 
 from ameicl.engine.job import WIDTH, Ids, Job, Labels, length, shared_length
 from ameicl.errors import InputError
-from ameicl.server.service import Body, Served, Service, TokenId
+from ameicl.server.bodies import BodyRoute, ForeignBody, Many, TokenId
+from ameicl.server.service import Served, Service
 
-router = APIRouter()
+router = APIRouter(route_class=BodyRoute)
 
 
-class _Scoring(Body):
-    label_token_ids: list[TokenId] = Field(min_length=1, max_length=4096)
+class _Scoring(ForeignBody):
+    label_token_ids: Many[TokenId] = Field(min_length=1, max_length=4096)
     item_first: bool = False
 
 
 class SGLangRequest(_Scoring):
-    query: str | list[TokenId] = ""
-    items: str | list[str] | list[list[TokenId]]
+    query: str | Many[TokenId] = ""
+    items: str | Many[str] | Many[Many[TokenId]]
     apply_softmax: bool = False
 
 
 class VLLMRequest(_Scoring):
-    query: str | list[TokenId]
-    items: list[str] | list[list[TokenId]] = Field(min_length=1)
+    query: str | Many[TokenId]
+    items: Many[str] | Many[Many[TokenId]] = Field(min_length=1)
     apply_softmax: bool = True
     add_special_tokens: bool = True
-    priority: int = 0
     request_id: str | None = None
 
 
-def _encode(service: Service, piece: str | list[int]) -> Ids:
-    if not isinstance(piece, str):
-        return service.ids(piece)
-    service.check_texts([piece])
-    return service.encoder.encode(piece)
-
-
 async def _probabilities(
-    service: Service, body: SGLangRequest | VLLMRequest, query: Ids, contexts: list[Ids]
+    service: Service, query: Ids, contexts: list[Ids], tokens: list[int], among_labels: bool
 ) -> np.ndarray:
-    service.ids(body.label_token_ids)
+    service.ids(tokens)
     if not contexts:
         return np.zeros((0, 0))
     keep = [query[: shared_length(query, contexts[0]) * WIDTH]]
-    labels = [Labels.of_tokens(body.label_token_ids)] * len(contexts)
-    job = Job(contexts, labels, normalize=not body.apply_softmax, keep=keep)
-    logprobs = (await service.run(job)).logprobs
-    return np.asarray(softmax(logprobs, axis=1) if body.apply_softmax else np.exp(logprobs))
+    distinct, columns = np.unique(tokens, return_inverse=True)
+    labels = [Labels.of_tokens(distinct.tolist())] * len(contexts)
+    job = Job(contexts, labels, normalize=not among_labels, keep=keep)
+    logprobs = (await service.run(job)).logprobs[:, columns]
+    if among_labels and np.isneginf(logprobs).all(axis=1).any():
+        raise InputError("every label has a probability of 0, so apply_softmax has no answer")
+    return np.asarray(softmax(logprobs, axis=1) if among_labels else np.exp(logprobs))
+
+
+def _joined(service: Service, query: str, items: list[str]) -> list[Ids]:
+    """The ids of each query + item, with the query tokenised once where that gives the same."""
+    service.check_texts(items)
+    encoder, mark = service.encoder, service.encoder.mark_special
+    end = query[-encoder.longest_token :]
+    if any(mark(end + item) != mark(end) + mark(item) for item in items):  # a token cut in two
+        return [service.foreign_ids(query + item, True) for item in items]
+    return list(map(service.framed, encoder.joined(mark(query), map(mark, items))))
 
 
 @router.post("/v1/score", tags=["SGLang"])
@@ -67,19 +73,19 @@ async def sglang_score(body: SGLangRequest, request: Request, service: Served) -
         query = type(items[0])()
 
     def build() -> tuple[Ids, list[Ids]]:
-        start = service.encoder.start if isinstance(query, str) else bytes
-        alone = start(_encode(service, query))
+        alone = service.foreign_ids(query, True)
         service.admit(length(alone) * len(items), len(items) * len(body.label_token_ids))
         if isinstance(query, str) and not body.item_first:
-            service.check_texts(items)
-            return alone, [start(ids) for ids in service.encoder.joined(query, items)]
+            return alone, _joined(service, query, items)
         pieces = (item + query if body.item_first else query + item for item in items)
-        return alone, [start(_encode(service, piece)) for piece in pieces]
+        return alone, [service.foreign_ids(piece, True) for piece in pieces]
 
     alone, contexts = await service.prepare(request, build)
     tokens = sum(map(length, contexts))
+    labels = body.label_token_ids
+    scores = await _probabilities(service, alone, contexts, labels, body.apply_softmax)
     return {
-        "scores": (await _probabilities(service, body, alone, contexts)).tolist(),
+        "scores": scores.tolist(),
         "model": body.model or service.engine.info.model,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         "object": "scoring",
@@ -93,15 +99,15 @@ async def vllm_score(body: VLLMRequest, request: Request, service: Served) -> di
     refuses a prompt that is too long rather than cutting it."""
 
     def build() -> tuple[Ids, list[Ids]]:
-        query = _encode(service, body.query)
-        if isinstance(body.query, str) and body.add_special_tokens:
-            query = service.encoder.start(query)
+        query = service.foreign_ids(body.query, body.add_special_tokens)
         service.admit(length(query) * len(body.items), len(body.items) * len(body.label_token_ids))
-        items = (_encode(service, item) for item in body.items)
+        items = map(service.foreign_ids, body.items)
         return query, [item + query if body.item_first else query + item for item in items]
 
     query, contexts = await service.prepare(request, build)
-    first = (await _probabilities(service, body, query, contexts))[:, 0].tolist()
+    labels = list(dict.fromkeys(body.label_token_ids))  # unlike SGLang, vLLM counts each once
+    scores = await _probabilities(service, query, contexts, labels, body.apply_softmax)
+    first = scores[:, 0].tolist()
     tokens = sum(map(length, contexts))
     return {
         "id": f"generative-scoring-{body.request_id or uuid.uuid4().hex}",

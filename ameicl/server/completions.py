@@ -6,6 +6,7 @@ So each position is one call, and positions that an earlier prompt shared come f
 
 import time
 import uuid
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -15,40 +16,47 @@ from pydantic import Field
 
 from ameicl.engine.job import WIDTH, Ids, Job, Labels, length, shared_lengths, unpack
 from ameicl.errors import InputError
-from ameicl.server.service import Body, Served, Service, TokenId
+from ameicl.server.bodies import BodyRoute, ForeignBody, Many, TokenId
+from ameicl.server.limits import Refused
+from ameicl.server.service import Served, Service
 
-router = APIRouter(tags=["lm-eval"])
+router = APIRouter(tags=["lm-eval"], route_class=BodyRoute)
 _TOKENS_AT_ONCE = 1 << 22  # spelled out, over the calls of one job
 # A request's last prompts stay cached. The next request starts like them, and any one of them
 # holds the few-shot prefix.
 _PROMPTS_KEPT = 4
+_LEAST_LOGPROB = -9999.0  # what OpenAI and vLLM send for minus infinity
 
 
-class CompletionRequest(Body):
-    prompt: str | list[TokenId] | list[str] | list[list[TokenId]]
+class CompletionRequest(ForeignBody):
+    prompt: str | Many[TokenId] | Many[str] | Many[Many[TokenId]]
     max_tokens: Literal[0, 1] = Field(
         1, description="The server scores text; it does not write any"
     )
-    temperature: float = Field(0, ge=0, le=0)
+    temperature: float = Field(0, ge=0, description="Above 0 only with max_tokens 0")
     logprobs: Literal[0, 1] | None = None
     echo: bool = False
-    seed: int | None = None
-    n: Literal[1] = 1
-    stream: Literal[False] = False
-    user: str | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def pieces(self) -> list[Any]:
+        given: Any = self.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        return [given] if is_one else list(given)
 
 
 def _prompts(body: CompletionRequest, service: Service) -> list[Ids]:
-    given: Any = body.prompt
-    pieces = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-    service.check_texts(piece for piece in pieces if isinstance(piece, str))
-    encoder, window = service.encoder, service.engine.info.context
-    prompts = [
-        encoder.start(encoder.encode(p)) if isinstance(p, str) else service.ids(p) for p in pieces
-    ]
+    if body.temperature and body.max_tokens:
+        raise Refused(422, "temperature must be 0 unless max_tokens is: the server does not sample")
+    service.admit(0, len(body.pieces))
+    prompts = [service.foreign_ids(piece, body.add_special_tokens) for piece in body.pieces]
+    window = service.engine.info.context
     for size in map(length, prompts):
         if not 0 < size < window:
-            raise InputError(f"a prompt has {size} tokens; it needs 1 to {window - 1}")
+            raise InputError(
+                f"a prompt has {size} tokens; it needs 1 to {window - 1} "
+                f"(give lm-eval max_length={window} in --model_args)"
+            )
     total = sum(map(length, prompts))
     service.admit(total, total if body.echo else len(prompts))
     return prompts
@@ -85,32 +93,35 @@ async def _positions(service: Service, prompts: list[Ids], echo: bool) -> dict[I
 
 
 def _choice(
-    index: int, ids: Ids, rows: np.ndarray, body: CompletionRequest, service: Service
+    piece: str | list[int], ids: Ids, rows: np.ndarray, body: CompletionRequest, service: Service
 ) -> dict[str, Any]:
-    chosen, best, best_logprobs = (
-        rows[:, 0].tolist(),
-        rows[:, 1].astype(int).tolist(),
-        rows[:, 2].tolist(),
-    )
+    encoder, name = service.encoder, service.encoder.token_text
+    chosen, best_logprobs = np.maximum(rows[:, ::2], _LEAST_LOGPROB).T.tolist()
+    best = rows[:, 1].astype(int).tolist()
     tokens = [*unpack(ids), best[-1]]
-    # Clients tell a greedy token by comparing these two numbers for equality.
-    logprobs = [
-        b if t == top else c
-        for t, top, c, b in zip(tokens[1:], best, chosen, best_logprobs, strict=True)
-    ]
-    name = service.encoder.token_text
-    tops = [{name(top): logprob} for top, logprob in zip(best, best_logprobs, strict=True)]
+    logprobs: list[float | None] = [None]
+    tops: list[dict[str, float] | None] = [None]
+    for token, logprob, top, most in zip(tokens[1:], chosen, best, best_logprobs, strict=True):
+        # Clients tell a greedy token by comparing these two numbers for equality.
+        logprobs.append(own := most if token == top else logprob)
+        tops.append({name(token): own, name(top): most} if body.logprobs else {name(token): own})
     span = slice(0 if body.echo else length(ids), length(ids) + body.max_tokens)
+    names = list(map(name, tokens[span]))
     listed = {
-        "tokens": list(map(name, tokens[span])),
-        "token_logprobs": [None, *logprobs][span],
-        "top_logprobs": [None, *tops][span],
+        "tokens": names,
+        "token_logprobs": logprobs[span],
+        "top_logprobs": tops[span],
+        "text_offset": list(accumulate(map(len, names), initial=0))[:-1],
     }
+    text = "" if not body.echo else piece if isinstance(piece, str) else encoder.decode(piece)
+    if body.max_tokens and best[-1] not in encoder.special_ids:
+        # Decoded alone, a SentencePiece token loses its leading space.
+        text += encoder.decode(tokens[-2:]).removeprefix(name(tokens[-2]))
+    ended = body.max_tokens and best[-1] == encoder.tokenizer.eos_token_id
     return {
-        "index": index,
-        "text": service.encoder.decode(tokens[span]),
+        "text": text,
         "logprobs": None if body.logprobs is None else listed,
-        "finish_reason": "length",
+        "finish_reason": "stop" if ended else "length",
     }
 
 
@@ -129,7 +140,8 @@ async def completions(body: CompletionRequest, request: Request, service: Served
                 "created": int(time.time()),
                 "model": service.engine.info.model,
                 "choices": [
-                    _choice(i, ids, rows[ids], body, service) for i, ids in enumerate(prompts)
+                    {"index": i} | _choice(piece, ids, rows[ids], body, service)
+                    for i, (piece, ids) in enumerate(zip(body.pieces, prompts, strict=True))
                 ],
                 "usage": {
                     "prompt_tokens": tokens,
@@ -142,13 +154,13 @@ async def completions(body: CompletionRequest, request: Request, service: Served
     return await service.prepare(request, answer)
 
 
-class TokenizeRequest(Body):
+class TokenizeRequest(ForeignBody):
     prompt: str
     add_special_tokens: bool = True
 
 
-class DetokenizeRequest(Body):
-    tokens: list[TokenId]
+class DetokenizeRequest(ForeignBody):
+    tokens: Many[TokenId]
 
 
 @router.get("/tokenizer_info")
@@ -159,11 +171,10 @@ async def tokenizer_info(service: Served) -> dict[str, Any]:
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, request: Request, service: Served) -> JSONResponse:
-    """Here a special token's spelling is that token: clients ask for their end-of-text id so."""
-    encoder = service.encoder
-    service.check_texts([body.prompt])
-    ids = await service.prepare(request, lambda: encoder.encode(encoder.mark_special(body.prompt)))
-    tokens = unpack(encoder.start(ids) if body.add_special_tokens else ids)
+    """The ids that `/v1/completions` makes of this text."""
+    tokens = await service.prepare(
+        request, lambda: unpack(service.foreign_ids(body.prompt, body.add_special_tokens))
+    )
     return JSONResponse(
         {"tokens": tokens, "count": len(tokens), "max_model_len": service.engine.info.context}
     )

@@ -13,6 +13,16 @@ class Limits:
     request_scores: int = 1_000_000
     queue: int = 256  # requests that have been accepted and are not yet answered
 
+    @property
+    def body_values(self) -> int:
+        """Numbers, strings and other JSON values in one body."""
+        return max(self.body_bytes, Limits.body_bytes) // 4
+
+    @property
+    def body_lists(self) -> int:
+        """Lists and objects in one body."""
+        return self.body_values // 4
+
 
 class Refused(AmeiclError):
     def __init__(self, status: int, message: str) -> None:

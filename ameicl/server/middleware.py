@@ -1,19 +1,24 @@
-"""What stands before every endpoint: the API key, the limits, and clients that leave."""
+"""What stands before every endpoint: the API key, the limits, errors, and clients that leave."""
 
 import asyncio
 import ipaddress
+import logging
+import re
 import secrets
 import time
+import traceback
 from collections.abc import Collection
 
-from starlette.datastructures import URL, Headers
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ameicl.errors import AmeiclError, InputError
 from ameicl.server.limits import Refused
 from ameicl.server.service import Service
 
 _OPEN_PATHS = ("/health", "/openapi.json")
+_PORT = re.compile(r":\d+$")
 _BODY_SECONDS = 60
 _CLIENT_LEFT = 499
 
@@ -29,6 +34,17 @@ def refusal(status: int, message: str) -> JSONResponse:
     headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
     text = message.encode(errors="backslashreplace").decode()
     return JSONResponse({"error": {"message": text, "code": status}}, status, headers)
+
+
+def _explained(error: Exception) -> tuple[int, str]:
+    if isinstance(error, Refused):
+        return error.status, str(error)
+    if isinstance(error, AmeiclError):
+        return 400 if isinstance(error, InputError) else 500, str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    kind = type(error).__name__  # its message may quote text
+    logging.getLogger("ameicl").error("%s at %s:%s", kind, place.filename, place.lineno)
+    return 500, f"the server failed with {kind}"
 
 
 class Admission:
@@ -56,8 +72,8 @@ class Admission:
         try:
             self._check(scope)
             await (self._queue if scope["method"] == "POST" else self._app)(scope, receive, sending)
-        except Refused as error:
-            await refusal(error.status, str(error))(scope, receive, sending)
+        except Exception as error:
+            await refusal(*_explained(error))(scope, receive, sending)
         finally:
             path = scope["path"] if scope["path"] in self._paths else "other"
             self._metrics.requests.labels(path, status).inc()
@@ -72,7 +88,7 @@ class Admission:
             if not secrets.compare_digest(given, self._authorization):
                 raise Refused(401, "send the API key as 'Authorization: Bearer KEY'")
         # A web page can reach a loopback port under a name of its own.
-        elif not is_loopback(URL(scope=scope).hostname or ""):
+        elif not is_loopback(_PORT.sub("", headers.get("host", "localhost")).strip("[]").lower()):
             raise Refused(403, "without an API key, the server answers only to a loopback name")
         self._check_size(int(headers.get("content-length", 0)))
 

@@ -9,30 +9,31 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
-from ameicl.engine.job import WIDTH, Job, Labels, Readings, length
+from ameicl.engine.job import WIDTH, Job, Labels, length
 from ameicl.errors import InputError
-from ameicl.server.service import Body, Served, Service, TokenId
+from ameicl.server.bodies import Body, BodyRoute, Many, Part, TokenId
+from ameicl.server.service import Served, Service
 
-router = APIRouter(tags=["ameicl"])
+router = APIRouter(tags=["ameicl"], route_class=BodyRoute)
 Index = Annotated[int, Field(ge=0)]
 _MOST_LABELS = 4096
 _QUICK_SCORES = 4096
 
 
 class ScoreRequest(Body):
-    prefixes: list[str]
-    queries: list[str]
-    labels: list[str] = Field(min_length=1, max_length=_MOST_LABELS)
-    gold: list[Index] | None = Field(
+    prefixes: Many[str]
+    queries: Many[str]
+    labels: Many[str] = Field(min_length=1, max_length=_MOST_LABELS)
+    gold: Many[Index] | None = Field(
         None, description="Each query's right label: asks for `direction`"
     )
 
 
 class ScoreResponse(BaseModel):
-    logprobs: list[list[list[float]]] = Field(
-        description="[prefixes, queries, labels], natural log"
+    logprobs: list[list[list[float | None]]] = Field(
+        description="[prefixes, queries, labels], natural log; null for minus infinity"
     )
-    direction: list[list[list[float]]] | None = Field(
+    direction: list[list[list[float | None]]] | None = Field(
         description="Robust logits are logprobs + eps * direction"
     )
     computed_tokens: int
@@ -63,26 +64,32 @@ async def score(body: ScoreRequest, request: Request, service: Served) -> JSONRe
         [await service.run(job) for job in jobs], shape, body.gold is not None
     )
     fields = vars(scores).items()
-    return JSONResponse({k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in fields})
+    return JSONResponse({k: _listed(v) if isinstance(v, np.ndarray) else v for k, v in fields})
 
 
-class Call(BaseModel):
+def _listed(array: np.ndarray) -> Any:
+    """JSON has no infinity, so null stands for it."""
+    finite = np.isfinite(array)
+    return (array if finite.all() else np.where(finite, array, np.array(None))).tolist()
+
+
+class Call(Part):
     shared: Index = Field(description="Leading tokens that are those of the call before")
-    tokens: list[TokenId]
+    tokens: Many[TokenId]
     labels: Index = Field(description="Index into label_sets")
 
 
-class LabelSet(BaseModel):
-    tokens: list[Annotated[list[TokenId], Field(min_length=1)]] = Field(
+class LabelSet(Part):
+    tokens: Many[Annotated[Many[TokenId], Field(min_length=1)]] = Field(
         min_length=1, max_length=_MOST_LABELS
     )
-    skip: list[Index] = []
+    skip: Many[Index] = Field([])
 
 
 class TokensRequest(Body):
-    calls: list[Call] = Field(min_length=1)
-    label_sets: list[LabelSet]
-    gold: list[Index] | None = None
+    calls: Many[Call] = Field(min_length=1)
+    label_sets: Many[LabelSet]
+    gold: Many[Index] | None = None
     normalize: bool = True
     top: bool = False
     hidden: bool = False
@@ -115,28 +122,20 @@ def _job(body: TokensRequest, service: Service) -> Job:
     return Job(contexts[1:], labels, body.gold, body.normalize, body.top, body.hidden)
 
 
-def _plain(readings: Readings) -> dict[str, Any]:
-    arrays = {
-        name: np.where(np.isfinite(a), a.astype(object), np.array(None)).tolist()
-        for name, a in readings.arrays.items()
-    }
-    return vars(readings) | {"arrays": arrays}
-
-
 @router.post("/score/tokens")
 async def score_tokens(body: TokensRequest, request: Request, service: Served) -> JSONResponse:
     """What `--engine URL` sends: calls as token ids, each with labels of its own."""
-    return JSONResponse(
-        _plain(await service.run(await service.prepare(request, lambda: _job(body, service))))
-    )
+    readings = await service.run(await service.prepare(request, lambda: _job(body, service)))
+    arrays = {name: _listed(array) for name, array in readings.arrays.items()}
+    return JSONResponse(vars(readings) | {"arrays": arrays, "info": asdict(service.engine.info)})
 
 
 @router.post("/cost/tokens")
-async def cost_tokens(body: TokensRequest, request: Request, service: Served) -> dict[str, int]:
+async def cost_tokens(body: TokensRequest, request: Request, service: Served) -> dict[str, Any]:
     """The tokens that `/score/tokens` would compute for this request alone."""
     job = await service.prepare(request, lambda: _job(body, service))
     service.engine.check(job)
-    return {"tokens": await service.batcher.cost(job)}
+    return {"tokens": await service.batcher.cost(job), "info": asdict(service.engine.info)}
 
 
 @router.get("/engine")

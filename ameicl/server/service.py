@@ -6,26 +6,17 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from pydantic import BaseModel, ConfigDict, Field
 
 from ameicl.engine.base import Engine
 from ameicl.engine.job import Ids, Job, Readings, pack
 from ameicl.engine.prefix_map import PrefixMap
 from ameicl.errors import InputError
 from ameicl.server.batcher import Batcher
+from ameicl.server.bodies import SMALL_BODY
 from ameicl.server.limits import Limits, Refused
 
 T = TypeVar("T")
-TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-_SMALL_BODY = 1 << 14  # bytes; preparing such a request takes less than a change of thread
 _ECHO_CACHE_TOKENS = 1 << 20
-
-
-class Body(BaseModel):
-    """A field that the server would have to ignore is an error."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-    model: str | None = None
 
 
 class Metrics:
@@ -54,10 +45,26 @@ class Service:
         self.metrics = Metrics()
         self.batcher = Batcher(engine, self.metrics.count_batch)
         self.echoes: PrefixMap[Any] = PrefixMap(_ECHO_CACHE_TOKENS)
+        probe = self.encoder.tokenizer("a", return_special_tokens_mask=True)
+        ids, added = probe["input_ids"], probe["special_tokens_mask"]
+        self._opening = pack(ids[: added.index(0)])
+        self._closing = pack(ids[len(ids) - added[::-1].index(0) :])
+
+    def framed(self, ids: Ids) -> Ids:
+        """With all that the tokenizer adds to a text, even if it starts with such a token."""
+        return self._opening + ids + self._closing
+
+    def foreign_ids(self, piece: str | Sequence[int], add_special_tokens: bool = False) -> Ids:
+        """A prompt as vLLM and SGLang read it: a special token's spelling is that token."""
+        if not isinstance(piece, str):
+            return self.ids(piece)
+        self.check_texts([piece])
+        ids = self.encoder.encode(self.encoder.mark_special(piece))
+        return self.framed(ids) if add_special_tokens else ids
 
     async def prepare(self, request: Request, work: Callable[[], T]) -> T:
         """Tokenise a large request in a thread, so that the server keeps answering."""
-        small = len(await request.body()) < _SMALL_BODY
+        small = len(await request.body()) < SMALL_BODY
         return work() if small else await asyncio.to_thread(work)
 
     def admit(self, tokens: int, scores: int) -> None:

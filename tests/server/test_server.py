@@ -13,7 +13,7 @@ import httpx
 import numpy as np
 import pandas as pd
 import pytest
-from support import example_rows, few_shot, serving, tiny_tokenizer, wait_for
+from support import ROOT, example_rows, few_shot, serving, tiny_tokenizer, wait_for
 
 import ameicl
 from ameicl.cli.main import run
@@ -136,6 +136,19 @@ def test_lm_eval_gets_what_its_own_model_gives(
     assert computed(client) - before < 1.25 * each_once
 
 
+def test_the_documented_lm_eval_arguments_fit_a_long_prompt_to_the_window(url, tiny_folder):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    documented = re.search(r"base_url=\S+", (ROOT / "docs" / "serving.md").read_text())[0]
+    here = {"http://localhost:8000": url, "openai-community/gpt2": tiny_folder, "1024": "512"}
+    arguments = re.sub("|".join(here), lambda match: here[match[0]], documented)
+    model = LocalCompletionsAPI.create_from_arg_string(arguments, {"max_retries": 1})
+    request = Instance("loglikelihood", {}, ("my card " * 600, " billing"), 0)
+    ((logprob, _),) = model.loglikelihood([request])
+    assert logprob < 0
+
+
 def test_concurrent_requests_share_batches_and_fail_alone(client, tiny_engine, log):
     prefixes, queries = few_shot(4, 32)
     expected = tiny_engine.score(prefixes, queries, LABELS).logprobs
@@ -212,8 +225,12 @@ def test_refusals_name_the_cause(client, path, body, status, message):
     assert message in reply.json()["error"]["message"]
 
 
-def test_a_foreign_host_name_is_refused(client):
-    assert client.get("/v1/models", headers={"Host": "rebound.example"}).status_code == 403
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [("rebound.example", 403), ("[", 403), ("[::1]:80", 200), ("LOCALHOST", 200)],
+)
+def test_only_a_loopback_host_name_is_answered(client, host, status):
+    assert client.get("/v1/models", headers={"Host": host}).status_code == status
 
 
 @pytest.mark.slow
