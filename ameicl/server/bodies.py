@@ -15,7 +15,7 @@ from pydantic_core import from_json
 from ameicl.server.limits import Limits, Refused
 
 T = TypeVar("T")
-# Every list in a request is one of these. A plain one would report each wrong item, at 2 kB each.
+# Every list in a request is one of these. A plain one would report each wrong item, at great cost.
 Many = Annotated[list[T], Field(fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 SMALL_BODY = 1 << 14  # bytes; preparing such a request takes less than a change of thread
@@ -119,11 +119,12 @@ class _Parsed(Request):
 
 
 class BodyRoute(APIRoute):
-    """Hands FastAPI a finished body, since it would parse and validate on the event loop."""
+    """Prepares an endpoint's `body` argument, which FastAPI would do on the event loop."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        kind = self.endpoint.__annotations__.get("body")
+        if (kind := self.endpoint.__annotations__.get("body")) is None:
+            return handle
 
         async def parse_and_handle(given: Request) -> Response:
             # A web page can post other types to a loopback port without the browser asking first.
@@ -140,4 +141,4 @@ class BodyRoute(APIRoute):
             )
             return await handle(request)
 
-        return parse_and_handle if kind else handle
+        return parse_and_handle

@@ -53,10 +53,8 @@ def _prompts(body: CompletionRequest, service: Service) -> list[Ids]:
     window = service.engine.info.context
     for size in map(length, prompts):
         if not 0 < size < window:
-            raise InputError(
-                f"a prompt has {size} tokens; it needs 1 to {window - 1} "
-                f"(give lm-eval max_length={window} in --model_args)"
-            )
+            hint = f" (give lm-eval max_length={window} in --model_args)" if size else ""
+            raise InputError(f"a prompt has {size} tokens; it needs 1 to {window - 1}{hint}")
     total = sum(map(length, prompts))
     service.admit(total, total if body.echo else len(prompts))
     return prompts
