@@ -14,11 +14,24 @@ KEY_VARIABLES = ("AMEICL_API_KEY", "VLLM_API_KEY")
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
 
 
+def api_key(*variables: str) -> str | None:
+    """The first of these environment variables that is set, without the white space around it."""
+    for variable in variables:
+        if key := os.environ.get(variable, "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise InputError(
+                    f"{variable} holds a line break or another character that an HTTP header "
+                    "cannot carry; use printable ASCII"
+                )
+            return key
+    return None
+
+
 class Connection:
     def __init__(
         self, url: str, concurrency: int = 4, timeout: float = 600.0, retries: int = 5
     ) -> None:
-        key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
+        key = api_key(*KEY_VARIABLES)
         try:
             root = httpx.URL(url.rstrip("/").removesuffix("/v1"))
         except httpx.InvalidURL as error:
