@@ -56,6 +56,9 @@ def add_engine(parser: ArgumentParser, model_help: str = "Hugging Face id or fol
     )
     group.add_argument("--revision", metavar="REV", help="branch, tag or commit of the model")
     group.add_argument(
+        "--local-copy", metavar="NAME", help="a folder or id that holds a vLLM server's model"
+    )
+    group.add_argument(
         "--trust-remote-code", action="store_true", help="run the model repository's own code"
     )
     group.add_argument("--device", metavar="D", help="cpu, cuda or mps (default: the best present)")

@@ -5,16 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 import numpy as np
 
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.job import Ids, Job, Labels, Readings, length
 from ameicl.errors import EngineError, InputError
-
-if TYPE_CHECKING:
-    from ameicl.engine.factory import EngineSpec
 
 # Ids that are spelled out in full at one time (4 bytes each), however large the request.
 _SLICE_TOKENS = 1 << 24
@@ -43,7 +40,7 @@ class Engine(ABC):
     name: str  # which engine and path run, in words
     info: ModelInfo
     encoder: Encoder
-    spec: "EngineSpec | None" = None  # how it was loaded
+    spec: Any = None  # the EngineSpec that loaded it, if one did
     has_hidden_states = False  # robustness directions need them
     batch_tokens = 8192  # a job of this many computed tokens keeps the engine busy
 

@@ -1,12 +1,17 @@
-"""Choose and load an engine. Heavy libraries are imported here, once one is needed."""
+"""Describe an engine, and load it."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ameicl.engine import registry
 from ameicl.engine.base import Engine
-from ameicl.errors import InputError, require
+from ameicl.engine.environment import restored_environment
+from ameicl.engine.fingerprint import OtherWeights, split_revision
+from ameicl.errors import InputError
 
 if TYPE_CHECKING:
     from ameicl.engine.checkpoint import Checkpoint
@@ -17,7 +22,7 @@ class EngineSpec:
     """What to load; see `load_engine`."""
 
     model: str | None = None
-    engine: str = "auto"
+    engine: str = field(default="auto", repr=False)  # a URL may hold a password
     dtype: str = "auto"
     revision: str | None = None
     trust_remote_code: bool = False
@@ -26,20 +31,24 @@ class EngineSpec:
     workers: int | None = None
     ray_address: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    local_copy: str | None = None
 
     def __post_init__(self) -> None:
-        if not self.is_remote and self.engine not in ("auto", "hf", "vllm"):
-            raise InputError(f"unknown engine {self.engine!r}; choose auto, hf, vllm or a URL")
+        registry.entry(self.engine)
         if not self.is_remote and not self.model:
             raise InputError("name a model: a Hugging Face id or a folder")
         if self.gpus < 1 or (self.workers is not None and self.workers < 1):
             raise InputError("gpus and workers must be at least 1")
         if self.is_remote and self.uses_ray:
             raise InputError("workers cannot be combined with an engine URL")
+        if self.local_copy and not self.is_remote:
+            raise InputError(
+                "a local copy goes with a server's URL; otherwise name it as the model"
+            )
 
     @property
     def is_remote(self) -> bool:
-        return self.engine.startswith(("http://", "https://"))
+        return "://" in self.engine
 
     @property
     def uses_ray(self) -> bool:
@@ -49,15 +58,25 @@ class EngineSpec:
     def checkpoint(self) -> "Checkpoint":
         from ameicl.engine.checkpoint import Checkpoint
 
-        return Checkpoint.open(str(self.model), self.revision, self.trust_remote_code)
+        revision, _ = split_revision(self.revision)
+        return Checkpoint.open(str(self.model), revision, self.trust_remote_code)
 
     def for_robustness(self, model: str) -> "EngineSpec | None":
-        """The Hugging Face engine that replays this one's prompts, if the weights are at hand."""
+        """The Hugging Face engine that replays this one's prompts, if the weights are at hand.
+
+        It refuses to load if they do not score as a vLLM server's did.
+        """
         from ameicl.engine.checkpoint import has_local_weights
 
-        if self.is_remote and not has_local_weights(model):
+        spec = replace(self, model=model, engine="hf", options={}, local_copy=None)
+        if not self.is_remote:
+            return spec
+        revision, served = split_revision(self.revision)
+        if not has_local_weights(model, revision):
             return None
-        return replace(self, model=model, engine="hf", options={})
+        if revision and not served and Path(model).is_dir():  # may be another machine's path too
+            return spec if spec.checkpoint.revision == revision else None
+        return spec
 
     def opened(self) -> Engine:
         """Load the engine for a `with` block, and say which one it is."""
@@ -66,35 +85,20 @@ class EngineSpec:
         return engine
 
     def load(self) -> Engine:
-        engine = self._load()
-        engine.spec = self
+        with restored_environment(), ExitStack() as on_failure:
+            engine = on_failure.enter_context(registry.loader(self.engine, self.uses_ray)(self))
+            _, served = split_revision(self.revision)
+            if served:
+                if not served.is_of(engine):
+                    raise OtherWeights(
+                        f"{engine.info.model} does not give the scores of the model that was "
+                        "served; name those weights with --revision, --model or --local-copy"
+                    )
+                engine.info = replace(engine.info, revision=str(self.revision))
+            on_failure.pop_all()
+        # The robustness pass must find the very weights that the server runs.
+        engine.spec = replace(self, revision=engine.info.revision) if self.is_remote else self
         return engine
-
-    def _load(self) -> Engine:
-        if self.is_remote:
-            from ameicl.engine.backends.remote import connect
-
-            engine = connect(
-                self.engine, self.model, self.revision, self.trust_remote_code, **self.options
-            )
-            if self.dtype != "auto" and engine.info.dtype not in (self.dtype, "server"):
-                raise InputError(f"the server runs {engine.info.dtype}, not {self.dtype}")
-            return engine
-        if self.uses_ray:
-            require("ray", "ray")
-            from ameicl.engine.backends.ray_pool import RayEngine
-
-            return RayEngine(self)
-        from ameicl.engine import hardware
-        from ameicl.engine.backends import vllm_local
-        from ameicl.engine.hf.engine import HFEngine
-
-        device = hardware.resolve_device(self.device)
-        dtype = hardware.resolve_dtype(self.dtype, device)
-        automatic = self.engine == "auto" and device == "cuda"
-        if self.engine == "vllm" or (automatic and vllm_local.is_suitable(self.checkpoint)):
-            return vllm_local.VLLMEngine(self.checkpoint, dtype, self.gpus, **self.options)
-        return HFEngine.load(self.checkpoint, dtype, device, self.gpus, **self.options)
 
 
 def load_engine(
@@ -108,13 +112,16 @@ def load_engine(
     gpus: int = 1,
     workers: int | None = None,
     ray_address: str | None = None,
+    local_copy: str | None = None,
     **options: Any,
 ) -> Engine:
     """Load `model`, a Hugging Face id or a folder, for scoring. `Engine.name` says what runs.
 
     `engine` is `hf`, `vllm`, the URL of an ameicl or vLLM server, or `auto`: vLLM if it is
     installed, has a CUDA GPU and supports the model. One copy of the model is spread over `gpus`
-    GPUs; `workers` or `ray_address` runs several copies on Ray. `options` go to the engine.
+    GPUs; `workers` or `ray_address` runs several copies on Ray. `local_copy` is a folder or id that
+    holds a vLLM server's model, if the server's name for it means nothing here. `options` go to
+    the engine.
     """
     spec = EngineSpec(
         model,
@@ -127,5 +134,6 @@ def load_engine(
         workers,
         ray_address,
         options,
+        local_copy,
     )
     return spec.load()

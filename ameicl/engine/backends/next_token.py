@@ -5,6 +5,7 @@ unlikely labels. So each node of the label trie is one request that names the to
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,8 +43,12 @@ class NextTokenEngine(Engine):
         return sum(length(ids) for ids, _ in requests) - self._expected_hits(requests)
 
     def _run(self, job: Job) -> Readings:
+        return self._read(job, self._ask)
+
+    @staticmethod
+    def _read(job: Job, ask: Callable[[list[Request]], Answers]) -> Readings:
         requests = _requests(job)
-        answers = self._ask(requests)
+        answers = ask(requests)
         after: dict[Ids, dict[int, float]] = {}
         for (ids, _), logprobs in zip(requests, answers.logprobs, strict=True):
             after.setdefault(ids, {}).update(logprobs)

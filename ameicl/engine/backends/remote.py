@@ -1,19 +1,23 @@
 """Engines behind a URL: an ameicl server, or a vLLM server."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from typing import Any, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from ameicl.engine.backends.connection import Connection
-from ameicl.engine.backends.vllm_remote import VLLMServerEngine
+from ameicl.engine.backends.served_model import open_served_model
+from ameicl.engine.backends.vllm_remote import Card
 from ameicl.engine.base import Engine, ModelInfo
-from ameicl.engine.checkpoint import Checkpoint
 from ameicl.engine.encoding import Encoder
+from ameicl.engine.factory import EngineSpec
 from ameicl.engine.job import WIDTH, Job, Readings, shared_lengths, unpack
 from ameicl.errors import EngineError, InputError
+
+T = TypeVar("T")
 
 
 class RemoteEngine(Engine):
@@ -21,7 +25,10 @@ class RemoteEngine(Engine):
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        about = connection.request("/engine").json()
+        connection.read("/engine", self._describe)
+
+    def _describe(self, about: dict[str, Any]) -> None:
+        self._model = _model(about)
         self.info = ModelInfo(**about["info"])
         self.has_hidden_states = about["has_hidden_states"]
         self.batch_tokens = about["batch_tokens"]
@@ -33,24 +40,49 @@ class RemoteEngine(Engine):
         self.encoder = Encoder(
             PreTrainedTokenizerFast(tokenizer_object=backend, **about["tokenizer_options"])
         )
-        self.name = f"ameicl server at {connection.url}, running {about['name']}"
+        running = self._connection.redact(about["name"])
+        self.name = f"ameicl server at {self._connection.url}, running {running}"
 
     def _parts(self, job: Job) -> Iterator[range]:
         step = max(1, self._request_scores // (job.width + 1024 * job.hidden))
         for calls in job.slices(self._request_tokens):
             yield from (calls[at : at + step] for at in range(0, len(calls), step))
 
+    def _post(self, path: str, parse: Callable[[Any], T], jobs: Iterable[Job]) -> list[T]:
+        """Send jobs, and make sure that the model we connected to answered them."""
+
+        def send(body: dict[str, Any]) -> tuple[T, str | None]:
+            return self._connection.read(path, lambda reply: (parse(reply), _model(reply)), body)
+
+        replies = self._connection.map(send, map(_body, jobs))
+        for model in {model for _, model in replies}:
+            # ameicl 0.1 does not name the model in its answers.
+            if (model or self._connection.read("/engine", _model)) != self._model:
+                raise EngineError(
+                    f"{self._connection.url} no longer serves {self._model}; "
+                    "start that model again to resume"
+                )
+        return [parsed for parsed, _ in replies]
+
     def _cost(self, job: Job) -> int:
-        bodies = (_body(job.take(calls)) for calls in self._parts(job))
-        return sum(reply["tokens"] for reply in self._connection.post_all("/cost/tokens", bodies))
+        jobs = map(job.take, self._parts(job))
+        return sum(self._post("/cost/tokens", lambda reply: int(reply["tokens"]), jobs))
 
     def _run(self, job: Job) -> Readings:
         parts = list(self._parts(job))
-        replies = self._connection.post_all("/score/tokens", (_body(job.take(p)) for p in parts))
-        return Readings.merge(list(zip(parts, map(_readings, replies), strict=True)))
+        readings = self._post("/score/tokens", _readings, map(job.take, parts))
+        return Readings.merge(list(zip(parts, readings, strict=True)))
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _model(reply: dict[str, Any]) -> str | None:
+    return (
+        "{model} ({dtype}, revision {revision})".format(**reply["info"])
+        if "info" in reply
+        else None
+    )
 
 
 def _body(job: Job) -> dict[str, Any]:
@@ -77,24 +109,27 @@ def _readings(reply: dict[str, Any]) -> Readings:
     return Readings(arrays, reply["computed_tokens"], reply["cached_tokens"])
 
 
-def connect(
-    url: str, model: str | None, revision: str | None, trust_remote_code: bool, **options: Any
-) -> Engine:
-    """Recognise the server at `url`. `options` are `concurrency`, `timeout` and `retries`."""
-    connection = Connection(url, **options)
-    try:
-        cards = connection.request("/v1/models", retries=1).json()["data"]
-        names = [card["id"] for card in cards]
-    except (ValueError, KeyError, TypeError) as error:
-        raise EngineError(f"{connection.url} is neither an ameicl nor a vLLM server") from error
-    matching = [card for card in cards if model in (None, card["id"], card.get("root"))]
-    if not matching:
-        raise InputError(f"{connection.url} serves {', '.join(names)}, not {model}")
-    card = matching[0]
-    if card.get("owned_by") == "ameicl":
-        return RemoteEngine(connection)
-    try:
-        checkpoint = Checkpoint.open(card.get("root") or card["id"], revision, trust_remote_code)
-    except InputError:  # the root may be a folder on the server's machine
-        checkpoint = Checkpoint.open(card["id"], revision, trust_remote_code)
-    return VLLMServerEngine(connection, card, checkpoint)
+def connect(spec: EngineSpec) -> Engine:
+    """Recognise the server at a URL. The options are `concurrency`, `timeout` and `retries`."""
+    with ExitStack() as on_failure:
+        connection = on_failure.enter_context(closing(Connection(spec.engine, **spec.options)))
+        cards = connection.read("/v1/models", Card.all_of, retries=1)
+        engine: Engine
+        if cards[0].owner == "ameicl":
+            engine = RemoteEngine(connection)
+            _check_is_wanted(engine.info, spec, connection)
+        else:
+            engine = open_served_model(connection, cards, spec)
+        on_failure.pop_all()
+    return engine
+
+
+def _check_is_wanted(info: ModelInfo, spec: EngineSpec, connection: Connection) -> None:
+    if spec.model not in (None, info.model):
+        raise InputError(
+            f"{connection.url} serves {connection.redact(info.model)}, not {spec.model}"
+        )
+    if spec.dtype != "auto" and info.dtype not in (spec.dtype, "server"):
+        raise InputError(f"the server runs {info.dtype}, not {spec.dtype}")
+    if spec.local_copy:
+        raise InputError("an ameicl server sends its own tokenizer, and needs no local copy")

@@ -1,116 +1,157 @@
-"""vLLM in this process."""
+"""vLLM on this machine, in a child process.
 
-import gc
+Ending the child frees the GPU whole. It is a fresh interpreter, not one of `multiprocessing`,
+which would run the user's script again or fork a process that has touched CUDA.
+"""
+
 import importlib.util
 import os
-from functools import cached_property
+import pickle
+import signal
+import subprocess
+import sys
+import weakref
+from contextlib import suppress
 from typing import Any
 
-import torch
-
+from ameicl.engine import hardware
 from ameicl.engine.backends.next_token import Answers, NextTokenEngine, Request
 from ameicl.engine.checkpoint import Checkpoint
 from ameicl.engine.encoding import Encoder
-from ameicl.engine.job import unpack
-from ameicl.errors import EngineError, first_line, require
+from ameicl.engine.factory import EngineSpec
+from ameicl.errors import EngineError, InputError
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "VLLM_LOGGING_LEVEL": "ERROR",
-}
-_CPU_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the child is the engine's process already
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # for its workers on several GPUs
     "VLLM_CPU_KVCACHE_SPACE": "4",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
-# A GPU's memory is freed for the robustness pass by ending vLLM's own process. Forking it is
-# unsafe once this one has touched CUDA.
-_GPU_ENVIRONMENT = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # so vLLM refuses it
+_EXIT_SECONDS = 10
+
+
+class Unsupported(InputError):
+    """vLLM cannot run what was asked for, though transformers may."""
 
 
 def environment() -> dict[str, str]:
-    """Defaults that keep vLLM quiet and off the network."""
-    return _ENVIRONMENT | (_GPU_ENVIRONMENT if torch.cuda.is_available() else _CPU_ENVIRONMENT)
+    """This process's variables, over defaults that keep vLLM quiet and off the network."""
+    return _ENVIRONMENT | dict(os.environ)
 
 
-def _import_vllm() -> Any:
-    for name, value in environment().items():
-        os.environ.setdefault(name, value)
-    return require("vllm", "vllm")
+def load(spec: EngineSpec) -> "VLLMEngine":
+    if importlib.util.find_spec("vllm") is None:
+        raise InputError("vllm is not installed; install ameicl with the [vllm] extra")
+    on_gpu = hardware.resolve_device(None) == "cuda"
+    device = "cuda" if on_gpu else "cpu"
+    if spec.device not in (None, device, f"{device}:0"):
+        raise Unsupported(
+            f"vLLM runs on {device} here, not {spec.device}; CUDA_VISIBLE_DEVICES chooses a GPU"
+        )
+    dtype = hardware.resolve_dtype(spec.dtype, device)
+    if dtype == "float16" and spec.checkpoint.config.model_type in _OVERFLOW_IN_FLOAT16:
+        if spec.dtype != "auto":
+            raise Unsupported(f"vLLM does not run {spec.model} in float16; choose float32")
+        dtype = "float32"
+    settings = _settings(spec.checkpoint, on_gpu) | {"tensor_parallel_size": spec.gpus}
+    # Asked for by name, vLLM may also run a model through its transformers backend.
+    native = spec.engine == "auto"
+    return VLLMEngine(spec.checkpoint, dtype, device, settings | spec.options, native)
 
 
-def is_suitable(checkpoint: Checkpoint) -> bool:
-    """Whether vLLM is installed, has a CUDA GPU, and implements this model."""
-    if not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None:
-        return False
-    supported = _import_vllm().ModelRegistry.get_supported_archs()
-    return any(name in supported for name in checkpoint.config.architectures or ())
+def _settings(checkpoint: Checkpoint, on_gpu: bool) -> dict[str, Any]:
+    settings = {
+        "enable_prefix_caching": True,
+        "hf_overrides": {"head_dtype": "float32"},
+        "max_model_len": -1 if on_gpu else checkpoint.info("").context,  # -1: the longest that fits
+        "enforce_eager": not on_gpu,  # compiling for a CPU takes longer than it saves
+        "generation_config": "vllm",
+        "use_tqdm_on_load": False,
+        **checkpoint.options,
+    }
+    # The default block gives a short prefix no hits, but latent attention has sizes of its own.
+    text = checkpoint.config.get_text_config()
+    if not any(getattr(text, name, None) for name in ("kv_lora_rank", "q_lora_rank")):
+        settings["block_size"] = 16 if on_gpu else 32
+    return settings
 
 
 class VLLMEngine(NextTokenEngine):
-    batch_tokens = 1 << 14
-
-    def __init__(self, checkpoint: Checkpoint, dtype: str, gpus: int = 1, **options: Any) -> None:
-        """`options` go to `vllm.LLM`."""
-        self._vllm = _import_vllm()
-        self.info = checkpoint.info(dtype)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: str,
+        device: str,
+        settings: dict[str, Any],
+        native: bool = False,
+    ) -> None:
+        """`settings` go to `vllm.LLM`. With `native`, vLLM must implement the model itself."""
         self.encoder = Encoder(checkpoint.tokenizer)
-        on_gpu = torch.cuda.is_available()
-        if on_gpu:
-            self.batch_tokens = 1 << 18
-        settings = {
-            # The smallest block on each device: the default gives a short prefix no hits.
-            "block_size": 16 if on_gpu else 32,
-            "enable_prefix_caching": True,
-            "hf_overrides": {"head_dtype": "float32"},
-            "max_logprobs": -1,
-            "max_model_len": -1 if on_gpu else self.info.context,  # -1: the longest that fits
-            "enforce_eager": not on_gpu,  # compiling for a CPU takes longer than it saves
-            "tensor_parallel_size": gpus,
-            "generation_config": "vllm",
-            **checkpoint.options,
-            **options,
-        }
-        self._settings = settings
-        config = self._llm.llm_engine.vllm_config
-        self.block_size = config.cache_config.block_size or settings["block_size"]
-        self.info = checkpoint.info(dtype, config.model_config.max_model_len)
-        self.name = f"vllm {self._vllm.__version__} ({'cuda' if on_gpu else 'cpu'}, {dtype})"
-
-    @cached_property
-    def _llm(self) -> Any:
-        try:
-            return self._vllm.LLM(self.info.model, dtype=self.info.dtype, **self._settings)
-        except (ValueError, RuntimeError) as error:
-            raise EngineError(f"vLLM cannot run {self.info.model}: {first_line(error)}") from error
+        self.batch_tokens = 1 << 18 if device == "cuda" else 1 << 14
+        self._settings = {"model": checkpoint.name, "dtype": dtype, **settings}
+        self._child = _Child(checkpoint.name)
+        if native and not self._child.call("implements", checkpoint.config.architectures or []):
+            self.release()
+            raise Unsupported(f"vLLM does not implement {checkpoint.name}")
+        version, self.block_size, context = self._child.call("load", self._settings)
+        self.info = checkpoint.info(dtype, context)
+        self.name = f"vllm {version} ({device}, {dtype})"
 
     def _ask(self, requests: list[Request]) -> Answers:
-        params = {
-            tokens: self._vllm.SamplingParams(
-                max_tokens=1, temperature=0, detokenize=False, logprob_token_ids=list(tokens)
-            )
-            for tokens in {tokens for _, tokens in requests}
-        }
-        outputs = self._llm.generate(
-            [{"prompt_token_ids": unpack(ids)} for ids, _ in requests],
-            [params[tokens] for _, tokens in requests],
-            use_tqdm=False,
-        )
-        firsts = (output.outputs[0].logprobs[0] for output in outputs)
-        return Answers(
-            [{token: entry.logprob for token, entry in first.items()} for first in firsts],
-            sum(output.num_cached_tokens or 0 for output in outputs),
-        )
+        if not self._child.stop.alive:
+            self._child = _Child(self.info.model)
+            self._child.call("load", self._settings)
+        answers: Answers = self._child.call("ask", requests)
+        return answers
 
     def release(self) -> None:
-        if torch.cuda.is_available():  # main memory has room for both engines
-            self.close()
+        self._child.stop()
 
-    def close(self) -> None:
-        if llm := self.__dict__.pop("_llm", None):
-            llm.llm_engine.engine_core.shutdown()
-            del llm
-            gc.collect()
-            torch.cuda.empty_cache()
+
+class _Child:
+    """A `vllm_worker` process, which ends with this object or the program."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-m", "ameicl.engine.backends.vllm_worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,  # Ctrl-C is ours to handle, and its workers end with it
+        )
+        self.stop = weakref.finalize(self, _end, self._process)
+
+    def call(self, method: str, argument: Any) -> Any:
+        try:
+            pickle.dump((method, argument), self._process.stdin)
+            self._process.stdin.flush()
+            result, problem = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            self.stop()
+            problem = f"its process ended with status {self._process.returncode}"
+        except BaseException:  # or the next call would read this one's reply
+            self._process.terminate()
+            self.stop()
+            raise
+        if problem:
+            self.stop()
+            raise EngineError(f"vLLM cannot run {self._model}: {problem}")
+        return result
+
+
+def _end(process: Any) -> None:
+    with suppress(BrokenPipeError):
+        process.stdin.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    process.stdout.close()

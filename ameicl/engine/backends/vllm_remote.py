@@ -1,31 +1,78 @@
 """A vLLM server that the user runs."""
 
+import hashlib
+import math
 import re
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from threading import Lock
 from typing import Any
 
-from ameicl.engine.backends.connection import Connection
+import numpy as np
+
+from ameicl.engine.backends.connection import Connection, Overloaded
 from ameicl.engine.backends.next_token import Answers, NextTokenEngine, Request
-from ameicl.engine.checkpoint import Checkpoint
+from ameicl.engine.base import ModelInfo
 from ameicl.engine.encoding import Encoder
+from ameicl.engine.fingerprint import Fingerprint, probe
 from ameicl.engine.job import length, unpack
 from ameicl.errors import EngineError
 
 _PROMPTS_PER_REQUEST = 128  # the server takes 1,024; fewer keep a retry cheap
 _NO_CACHE = 1 << 30  # a block that no prompt fills
+# Under `--logprobs-mode processed_logprobs`, the server's sampling defaults would move the scores.
+_NO_SAMPLING = {
+    "temperature": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "top_p": 1,
+    "top_k": 0,
+    "min_p": 0,
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    """An entry of /v1/models."""
+
+    id: str
+    root: str  # what the server loaded: a Hugging Face id, or a folder on its own machine
+    parent: str | None  # the base model of a LoRA adapter
+    context: int | None
+    owner: str | None
+
+    @classmethod
+    def all_of(cls, reply: dict[str, Any]) -> list["Card"]:
+        if not reply["data"]:
+            raise ValueError("no models")
+        return [
+            cls(
+                str(card["id"]),
+                str(card.get("root") or card["id"]),
+                card.get("parent"),
+                card.get("max_model_len"),
+                card.get("owned_by"),
+            )
+            for card in reply["data"]
+        ]
 
 
 class VLLMServerEngine(NextTokenEngine):
     batch_tokens = 1 << 16
 
     def __init__(
-        self, connection: Connection, card: dict[str, Any], checkpoint: Checkpoint
+        self, connection: Connection, served_name: str, info: ModelInfo, encoder: Encoder
     ) -> None:
-        """`card` is the model's entry in /v1/models; `checkpoint` supplies the tokenizer."""
         self._connection = connection
-        self._model = card["id"]
-        self.info = checkpoint.info("server", card.get("max_model_len"))
-        self.encoder = Encoder(checkpoint.tokenizer)
+        self._model = served_name
+        self.info, self.encoder = info, encoder
         self.name = f"vllm server at {connection.url}"
+        self._prompts = _PROMPTS_PER_REQUEST
+        self._turns = Lock()
+        self._settings: set[str] = set()  # of the servers that have answered since the last probe
+        self._fingerprint = self._latest = self._probe()
+        self.info = replace(info, revision=self._fingerprint.after(info.revision))
         metrics = self._metrics()
         block = re.search(r'^vllm:cache_config_info\{(?:.*,)?block_size="(\d+)"', metrics, re.M)
         caching = 'enable_prefix_caching="True"' in metrics
@@ -47,7 +94,46 @@ class VLLMServerEngine(NextTokenEngine):
 
         return total("queries"), total("hits")
 
+    def _probe(self) -> Fingerprint:
+        self._settings.clear()
+        readings = self._read(probe(self.encoder), lambda asked: Answers(self._send(asked), 0))
+        # The likeliest token has at least an even share, and the others no more than it leaves.
+        top = readings.arrays["top_logprob"]
+        shares = [
+            np.logaddexp.reduce(np.unique([*row, best]))
+            for row, best in zip(readings.logprobs, top, strict=True)
+        ]
+        if top.min() < -math.log(self.info.vocab) - 0.01 or max(shares) > 0.01:
+            raise EngineError(
+                f"{self._connection.url} answers with logits, not log-probabilities; "
+                "start it with --logprobs-mode raw_logprobs, vLLM's default"
+            )
+        return Fingerprint.of(readings.logprobs, max(self._settings))
+
+    def _check_unchanged(self) -> None:
+        """Raise unless the model that we connected to gave the answers since the last probe."""
+        answered = self._settings - {self._latest.settings}
+        self._latest = self._probe()
+        if answered - {self._latest.settings} or not self._fingerprint.repeats(self._latest):
+            self._latest = self._fingerprint
+            raise EngineError(
+                f"{self._connection.url} now runs other weights or another dtype as "
+                f"{self._connection.redact(self._model)}; start it as it was to resume"
+            )
+
     def _ask(self, requests: list[Request]) -> Answers:
+        before, prompts = self._counts(), self._prompts
+        self._settings.clear()
+        logprobs = self._send(requests)
+        queried, hits = (now - then for now, then in zip(self._counts(), before, strict=True))
+        self._check_unchanged()
+        if self._prompts == prompts:  # nothing was refused, so the queue may have room for more
+            self._prompts = min(prompts + prompts // 4 + 1, _PROMPTS_PER_REQUEST)
+        # The counters cover all of the server's clients, so they are ours only if they add up.
+        alone = queried == sum(length(ids) for ids, _ in requests)
+        return Answers(logprobs, hits if alone else self._expected_hits(requests))
+
+    def _send(self, requests: list[Request]) -> list[dict[int, float]]:
         by_tokens: dict[tuple[int, ...], list[int]] = {}
         for index, (_, tokens) in enumerate(requests):
             by_tokens.setdefault(tokens, []).append(index)
@@ -56,33 +142,50 @@ class VLLMServerEngine(NextTokenEngine):
             for indices in by_tokens.values()
             for start in range(0, len(indices), _PROMPTS_PER_REQUEST)
         )
-        bodies = (
-            {
-                "model": self._model,
-                "prompt": [unpack(requests[i][0]) for i in batch],
-                "max_tokens": 1,
-                "temperature": 0,
-                "logprobs": 1,
-                "logprob_token_ids": requests[batch[0]][1],
-                "return_tokens_as_token_ids": True,
-            }
-            for batch in batches
-        )
-        before = self._counts()
-        replies = self._connection.post_all("/v1/completions", bodies)
-        queried, hits = (now - then for now, then in zip(self._counts(), before, strict=True))
+        replies = self._connection.map(self._fit, ([requests[i] for i in b] for b in batches))
         logprobs: list[dict[int, float]] = [{} for _ in requests]
         for batch, reply in zip(batches, replies, strict=True):
-            for choice in reply["choices"]:
-                found = choice["logprobs"]["top_logprobs"][0]
-                logprobs[batch[choice["index"]]] = {
-                    int(name.removeprefix("token_id:")): value for name, value in found.items()
-                }
-        if any(not got.keys() >= set(r[1]) for got, r in zip(logprobs, requests, strict=True)):
-            raise EngineError(f"{self._connection.url} ignores logprob_token_ids; use vLLM 0.32+")
-        # The counters cover all of the server's clients, so they are ours only if they add up.
-        alone = queried == sum(length(ids) for ids, _ in requests)
-        return Answers(logprobs, hits if alone else self._expected_hits(requests))
+            for index, found in zip(batch, reply, strict=True):
+                if not found.keys() >= set(requests[index][1]):
+                    raise EngineError(
+                        f"{self._connection.url} ignores logprob_token_ids; use vLLM 0.32+"
+                    )
+                logprobs[index] = found
+        return logprobs
+
+    def _fit(self, batch: list[Request]) -> list[dict[int, float]]:
+        """Send a batch in parts that the server's queue has room for."""
+        logprobs: list[dict[int, float]] = []
+        while part := batch[len(logprobs) : len(logprobs) + self._prompts]:
+            try:
+                with self._turns if self._prompts == 1 else nullcontext():
+                    logprobs += self._complete(part)
+            except Overloaded:
+                self._prompts = max(1, min(self._prompts, len(part) // 2))
+        return logprobs
+
+    def _complete(self, part: list[Request]) -> list[dict[int, float]]:
+        def parse(reply: dict[str, Any]) -> list[dict[int, float]]:
+            settings = reply.get("system_fingerprint")
+            self._settings.add(
+                hashlib.sha256(settings.encode()).hexdigest()[:8] if settings else ""
+            )
+            found = {c["index"]: c["logprobs"]["top_logprobs"][0] for c in reply["choices"]}
+            return [
+                {int(k.removeprefix("token_id:")): float(v) for k, v in found[index].items()}
+                for index in range(len(part))
+            ]
+
+        body = {
+            "model": self._model,
+            "prompt": [unpack(ids) for ids, _ in part],
+            "max_tokens": 1,
+            "logprobs": 1,
+            "logprob_token_ids": part[0][1],
+            "return_tokens_as_token_ids": True,
+            **_NO_SAMPLING,
+        }
+        return self._connection.read("/v1/completions", parse, body, divisible=self._prompts > 1)
 
     def close(self) -> None:
         self._connection.close()
