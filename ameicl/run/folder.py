@@ -1,5 +1,6 @@
 """A run folder: one process at a time, one experiment, and nothing overwritten."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ameicl.data.files import write_text
+from ameicl.engine.fingerprint import same_revision
 from ameicl.errors import InputError
 from ameicl.run.store import Store
 
@@ -59,7 +61,8 @@ def claim(store: Store, name: str, identity: Mapping[str, Any], advice: str = ""
     earlier = store.load(name)
     if earlier and not store.is_empty():
         for key in identity:
-            if earlier.get(key) != identity[key]:
+            same = same_revision if key == "revision" else operator.eq
+            if not same(earlier.get(key), identity[key]):
                 shown = (
                     ""
                     if key in ("pool", "dev set")

@@ -14,6 +14,7 @@ from ameicl.data.table import Source, read_table
 from ameicl.data.task import Example
 from ameicl.engine.base import Engine
 from ameicl.engine.factory import EngineSpec
+from ameicl.engine.fingerprint import same_revision
 from ameicl.errors import InputError
 from ameicl.run import evaluation
 from ameicl.run.answers import Metric, load_metric
@@ -45,7 +46,7 @@ def _scoring(
     with (engine or spec_of(result)).opened() as loaded:
         model = result.about["model"]
         same_model = loaded.info.model == model["name"]
-        if same_model and loaded.info.revision != model["revision"]:
+        if same_model and not same_revision(loaded.info.revision, model["revision"]):
             raise InputError(f"{model['name']} has changed since this run was made")
         has_template = bool(loaded.encoder.tokenizer.chat_template)
         chat = result.about["settings"]["chat"] and (same_model or has_template)
