@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ameicl.version import __version__
+
 if TYPE_CHECKING:
     from ameicl.engine.base import Engine, Scores
     from ameicl.engine.factory import load_engine
     from ameicl.errors import AmeiclError, EngineError, InputError
     from ameicl.integrations.export import export
-    from ameicl.run.pipeline import value
+    from ameicl.api import Result, value
     from ameicl.run.predict import predict
-    from ameicl.report.page import report
-    from ameicl.run.result import Result
+    from ameicl.reporting.page import report
     from ameicl.run.settings import Settings
     from ameicl.run.evaluate import evaluate
 
-__version__ = "0.1.0"
 __all__ = [
     "AmeiclError",
     "Engine",
@@ -24,6 +24,7 @@ __all__ = [
     "Result",
     "Scores",
     "Settings",
+    "__version__",
     "evaluate",
     "export",
     "load_engine",
@@ -38,12 +39,11 @@ _HOMES = {
     "engine.base": ("Engine", "Scores"),
     "engine.factory": ("load_engine",),
     "integrations.export": ("export",),
-    "run.pipeline": ("value",),
-    "run.report": ("report",),
-    "run.result": ("Result",),
+    "api": ("Result", "value"),
+    "reporting.page": ("report",),
     "run.settings": ("Settings",),
     "run.predict": ("predict",),
-    "run.use": ("evaluate",),
+    "run.evaluate": ("evaluate",),
 }
 
 

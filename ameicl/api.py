@@ -9,9 +9,8 @@ from ameicl.data.table import Source
 from ameicl.engine.base import Engine
 from ameicl.engine.factory import EngineSpec
 from ameicl.errors import InputError
-from ameicl.report.page import notebook_view
-from ameicl.report.summary import summary
-from ameicl.run.pipeline import run_valuation
+from ameicl.reporting.page import notebook_view
+from ameicl.reporting.summary import summary
 from ameicl.run.result import Run
 from ameicl.run.settings import Settings
 
@@ -45,6 +44,8 @@ def value(
     `out`, scores are stored as they arrive and the same call resumes; `update` builds on them after
     the pool has changed, and `restart` sets them aside. Other `options` are fields of `Settings`.
     """
+    from ameicl.run.pipeline import run_valuation  # `Result.load` needs no scikit-learn
+
     loading = {f.name: options.pop(f.name) for f in fields(EngineSpec) if f.name in options}
     if unknown := options.keys() - {f.name for f in fields(Settings)}:
         raise InputError(f"value has no option {min(unknown)!r}")

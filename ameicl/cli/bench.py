@@ -109,6 +109,7 @@ def _sizes(arguments: Namespace) -> tuple["Sample", "Protocol"]:
     from ameicl.data.writers import check_target
 
     check_target(arguments.out, arguments.overwrite, [".json"])
+    check_target(arguments.out.with_suffix(".png"), arguments.overwrite)
     arguments.cache = arguments.cache or arguments.out.parent / "scores"
     given: dict[str, Any] = (_QUICK if arguments.quick else {}) | {
         k: v for k, v in vars(arguments).items() if v is not None
@@ -161,7 +162,8 @@ def cost(arguments: Namespace) -> None:
     """Calls, tokens and GPU-hours of each method, measured or projected."""
     from ameicl.bench import output
     from ameicl.bench.quality import compare as comparison
-    from ameicl.bench.quality.cost import CountingEngine, costs
+    from ameicl.bench.quality.cost import costs
+    from ameicl.bench.counting import CountingEngine
     from ameicl.bench.quality.datasets import load_task
     from ameicl.engine.encoding import Encoder
     from ameicl.scoring.store import Store

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 from ameicl.cli import bench, predict, runs, serve
 from ameicl.errors import AmeiclError
+from ameicl.version import __version__
 
 
 def build_parser() -> ArgumentParser:
-    from ameicl import __version__
-
     parser = ArgumentParser(
         prog="ameicl",
         description="Value examples as few-shot demonstrations, and find the best prompt.",

@@ -30,12 +30,12 @@ def register(commands: Any) -> None:
 
 def predict(arguments: Namespace) -> None:
     """Label a file with a run's prompt."""
-    from ameicl.run import use
     from ameicl.run.predict import predict as predicted
-    from ameicl.run.result import Result
+    from ameicl.run.result import Run
+    from ameicl.run.reopen import spec_of
 
-    result = Result.load(arguments.folder)
-    spec = use.spec_of(result, **options.engine_options(arguments))
+    result = Run.load(arguments.folder)
+    spec = spec_of(result, **options.engine_options(arguments))
     found = predicted(
         result,
         arguments.file,

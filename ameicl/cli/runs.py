@@ -71,6 +71,7 @@ def register(commands: Any) -> None:
 
     parser = options.command_on_a_run(commands, "evaluate", evaluate)
     parser.add_argument("--test", required=True, metavar="FILE")
+    options.add_encoding(parser)
     parser.add_argument(
         "--prompts",
         type=options.positive,
@@ -87,11 +88,13 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--overwrite", action="store_true")
 
-    options.command_on_a_run(commands, "report", report)
+    parser = options.command_on_a_run(commands, "report", report)
+    parser.add_argument("--overwrite", action="store_true", help="replace another report.html")
 
 
 def value(arguments: Namespace) -> None:
     """Value each example of a pool, and choose the best prompt."""
+    from ameicl import api
     from ameicl.errors import InputError
     from ameicl.run import pipeline
     from ameicl.units import duration
@@ -109,18 +112,18 @@ def value(arguments: Namespace) -> None:
         files = (arguments.pool, arguments.dev, arguments.test)
         given = options.setting_options(arguments)
         given |= {"out": arguments.out, "update": arguments.update, "restart": arguments.restart}
-        print(pipeline.value(*files, engine=spec, **given))
+        print(api.value(*files, engine=spec, **given))
 
 
 def example(arguments: Namespace) -> None:
     """Run `value` on the small set of support tickets that comes with ameicl."""
-    from ameicl.run import pipeline
+    from ameicl import api
 
     arguments.model = arguments.model or EXAMPLE_MODEL
     pool, dev, test = (options.EXAMPLE / f"{name}.csv" for name in ("train", "dev", "test"))
     template = "Ticket: {text}\nTeam:"
     print(
-        pipeline.value(
+        api.value(
             pool,
             dev,
             test,
@@ -134,13 +137,14 @@ def example(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Test many prompts from a run's stable set: their mean, spread and worst."""
     from ameicl.data.files import write_text
-    from ameicl.run import evaluate as use
-    from ameicl.run.result import Result
-    from ameicl.report.summary import figure
+    from ameicl.run.evaluate import evaluate as evaluated
+    from ameicl.run.reopen import spec_of
+    from ameicl.run.result import Run
+    from ameicl.reporting.summary import figure
 
-    result = Result.load(arguments.folder)
-    spec = use.spec_of(result, **options.engine_options(arguments))
-    found = use.evaluate(result, arguments.test, spec, arguments.prompts)
+    result = Run.load(arguments.folder)
+    spec = spec_of(result, **options.engine_options(arguments))
+    found = evaluated(result, arguments.test, spec, arguments.prompts, encoding=arguments.encoding)
     print(
         f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
         f"{figure(result, found['mean'])}, std {found['std']:.1f}, "
@@ -155,9 +159,9 @@ def export(arguments: Namespace) -> None:
     from ameicl.data.files import write_text
     from ameicl.data.writers import check_target
     from ameicl.integrations.export import export as exported
-    from ameicl.run.result import Result
+    from ameicl.run.result import Run
 
-    text = exported(Result.load(arguments.folder), arguments.format)
+    text = exported(Run.load(arguments.folder), arguments.format)
     if arguments.out is None:
         sys.stdout.buffer.write(text.encode())
     else:
@@ -168,8 +172,17 @@ def export(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     """Write DIR/report.html, one self-contained page about a run."""
     from ameicl.data.files import write_text
-    from ameicl.report.page import report as page
-    from ameicl.run.result import Result
+    from ameicl.reporting.page import report as page
+    from ameicl.data.writers import check_target
+    from ameicl.run.folder import set_aside
+    from ameicl.run.result import Run
 
-    write_text(path := arguments.folder / "report.html", page(Result.load(arguments.folder)))
+    path, html = arguments.folder / "report.html", page(Run.load(arguments.folder))
+    if path.is_file() and (present := path.read_bytes()) != html.encode():
+        if arguments.overwrite or b"<title>ameicl: " not in present:
+            check_target(path, arguments.overwrite)
+        else:  # an earlier version's page, or an edited one
+            set_aside(arguments.folder, (path.name,))
+            print(f"The earlier page is kept in {arguments.folder / 'earlier'}.", file=sys.stderr)
+    write_text(path, html)
     print(path)

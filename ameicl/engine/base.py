@@ -16,8 +16,6 @@ import numpy as np
 from ameicl.engine.job import Readings
 from ameicl.errors import InputError
 
-if TYPE_CHECKING:
-    from ameicl.engine.factory import EngineSpec
 
 # Characters that are spelled out in full at one time, however large the call to `score`.
 _PART_CHARACTERS = 1 << 26
@@ -81,7 +79,7 @@ class Engine(ABC):
 
     name: str  # which engine and path run, in words
     info: ModelInfo
-    spec: "EngineSpec | None" = None  # how it was loaded
+    spec: Any = None  # the EngineSpec that loaded it, if one did
     batch_tokens = 8192  # a job of this many computed tokens keeps the engine busy
     surplus_tokens = 0  # computed so far beyond the necessary ones, as vLLM does
 

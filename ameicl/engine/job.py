@@ -39,14 +39,10 @@ def shared_lengths(ordered: Sequence[Ids]) -> list[int]:
 
 @dataclass(frozen=True)
 class Labels:
-    """Continuations of a context.
-
-    Where a label merges with the context's last tokens, the context stops before those. The other
-    labels then start with `skip` tokens that belong to the context and are not scored.
-    """
+    """Continuations of a context. Where a label merges with the text's last tokens, the context
+    stops before those, for all labels alike."""
 
     tokens: tuple[Ids, ...]
-    skip: tuple[int, ...] = ()
 
     @classmethod
     def of_tokens(cls, tokens: Iterable[int]) -> "Labels":
@@ -68,8 +64,7 @@ class Labels:
         columns = []
         for label, ids in enumerate(self.tokens):
             path = next(i for i, p in enumerate(self.paths) if p.startswith(ids[:-WIDTH]))
-            first = self.skip[label] if self.skip else 0
-            columns += [(label, path, *read) for read in list(enumerate(unpack(ids)))[first:]]
+            columns += [(label, path, *read) for read in enumerate(unpack(ids))]
         return np.array(columns).T
 
     @cached_property

@@ -20,6 +20,12 @@ _SLICE_TOKENS = 1 << 24
 _ANY_TOKEN = Labels.of_tokens([0])
 
 
+def with_tokenizer(engine: Engine, purpose: str) -> "TokenEngine":
+    if not isinstance(engine, TokenEngine):
+        raise InputError(f"{purpose} needs the model's tokenizer, which {engine.name} lacks")
+    return engine
+
+
 class TokenEngine(Engine):
     encoder: Encoder
 

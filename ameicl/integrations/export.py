@@ -11,25 +11,16 @@ import yaml
 from ameicl.data.task import Example
 from ameicl.data.template import Template, escape
 from ameicl.errors import InputError
-from ameicl.run.result import Result
+from ameicl.run.result import Run
 
 # Names that a DSPy signature cannot have, or that `Predict` takes for its own arguments.
 _DSPY_RESERVED = (*keyword.kwlist, "config", "demos", "fields", "instructions", "lm", "signature")
 
 
-def _template(result: Result) -> Template:
-    return Template(str(result.task.template))
-
-
-def _body(result: Result, example: Example) -> str:
-    text = _template(result).render(example.fields)
-    return text.strip() if result.about["settings"]["chat"] else text
-
-
-def _identifiers(result: Result, reserved: Collection[str] = ()) -> dict[str, str]:
+def _identifiers(result: Run, reserved: Collection[str] = ()) -> dict[str, str]:
     """Template fields as names that other tools accept, none of them `answer` or `reserved`."""
     names: dict[str, str] = {}
-    for field in _template(result).fields:
+    for field in result.program.layout.template.fields:
         name = re.sub(r"\W+", "_", field, flags=re.ASCII).strip("_")
         name = name if name[:1].isalpha() else f"field_{name}"
         while name == "answer" or name in reserved or name in names.values():
@@ -38,62 +29,46 @@ def _identifiers(result: Result, reserved: Collection[str] = ()) -> dict[str, st
     return names
 
 
-def _record(result: Result, example: Example, reserved: Collection[str] = ()) -> dict[str, str]:
+def _record(result: Run, example: Example, reserved: Collection[str] = ()) -> dict[str, str]:
     names = _identifiers(result, reserved)
     fields = {name: example.fields[field] for field, name in names.items()}
     return fields | {"answer": str(example.label)}
-
-
-def _space(result: Result) -> str:
-    return "" if _template(result).source.endswith("\n") else " "
-
-
-def _opening(result: Result) -> str:
-    return f"{result.task.instruction}\n\n" if result.task.instruction else ""
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
 
-def text(result: Result) -> str:
+def text(result: Run) -> str:
     """The whole prompt as a Python format string, with the template's fields to fill in."""
-    return escape(result.prompt) + _query(result) + escape(result.about["query_ending"])
+    return escape(result.prompt) + _query(result) + escape(result.record.query_ending)
 
 
-def _query(result: Result) -> str:
-    names, parts = _identifiers(result), _template(result).parts
+def _query(result: Run) -> str:
+    names, parts = _identifiers(result), result.program.layout.template.parts
     return "".join(f"{{{names[part]}}}" if i % 2 else escape(part) for i, part in enumerate(parts))
 
 
-def messages(result: Result) -> str:
-    turns = []
-    for example in result.demonstrations:
-        turns.append({"role": "user", "content": _body(result, example)})
-        turns.append({"role": "assistant", "content": str(example.label)})
-    if result.about["settings"]["chat"] and not result.about["system_role"]:
-        turns[0]["content"] = _opening(result) + turns[0]["content"]
-    elif result.task.instruction:
-        turns.insert(0, {"role": "system", "content": result.task.instruction})
-    return _json(turns)
+def messages(result: Run) -> str:
+    return _json(result.messages)
 
 
-def langchain(result: Result) -> str:
+def langchain(result: Run) -> str:
     """Arguments of `FewShotPromptTemplate`, which formats the joined text a second time."""
     records = (_record(result, example) for example in result.demonstrations)
-    literal_parts = _template(result).parts
+    literal_parts = result.program.layout.template.parts
     names = _identifiers(result)
     twice = "".join(
         f"{{{names[p]}}}" if i % 2 else escape(escape(p)) for i, p in enumerate(literal_parts)
     )
     return _json(
         {
-            "prefix": escape(_opening(result)).removesuffix("\n"),
+            "prefix": escape(result.program.layout.opening).removesuffix("\n"),
             "examples": [
                 {name: escape(value) for name, value in record.items()} for record in records
             ],
             "example_prompt": {
-                "template": f"{twice}{_space(result)}{{answer}}",
+                "template": f"{twice}{result.program.layout.space}{{answer}}",
                 "input_variables": [*names.values(), "answer"],
             },
             "example_separator": "\n",
@@ -103,13 +78,13 @@ def langchain(result: Result) -> str:
     )
 
 
-def dspy(result: Result) -> str:
+def dspy(result: Run) -> str:
     """The saved state of a `dspy.Predict`, with the signature to load it into.
 
     DSPy loads a state into any signature, and then skips whatever does not match. So each demo
     also holds its whole input as `text`, and `text -> answer` loses nothing either.
     """
-    first, *others = _template(result).fields
+    first, *others = result.program.layout.template.fields
     reserved = (*_DSPY_RESERVED, "text") if others else _DSPY_RESERVED
     labels = ", ".join(result.task.labels)
     instructions = result.task.instruction or (
@@ -117,7 +92,7 @@ def dspy(result: Result) -> str:
     )
     demos = [
         _record(result, example, reserved)
-        | {"text": _body(result, example) if others else example.fields[first]}
+        | {"text": result.program.layout.body(example) if others else example.fields[first]}
         for example in result.demonstrations
     ]
     return _json(
@@ -136,10 +111,10 @@ def dspy(result: Result) -> str:
     )
 
 
-def lm_eval(result: Result) -> str:
+def lm_eval(result: Run) -> str:
     """A task that reads `test.jsonl`, whose records have the template's fields and `answer`."""
-    names, parts = _identifiers(result), _template(result).parts
-    metric = result.about["settings"]["metric"] or "loglik"
+    names, parts = _identifiers(result), result.program.layout.template.parts
+    metric = result.record.settings.as_json()["metric"] or "loglik"
     if not result.task.labels and metric not in ("loglik", "exact", "bleu", "rouge"):
         raise InputError(
             f"lm-eval cannot call this run's metric, {metric}; "
@@ -156,12 +131,12 @@ def lm_eval(result: Result) -> str:
         "dataset_path": "json",
         "dataset_kwargs": {"data_files": {"test": "test.jsonl"}},
         "test_split": "test",
-        "description": literal(_opening(result)),
+        "description": literal(result.program.layout.opening),
         "doc_to_text": "".join(
             f"{{{{ {names[p]} }}}}" if i % 2 else literal(p) for i, p in enumerate(parts)
         ),
         "doc_to_target": "answer",
-        "target_delimiter": _space(result),
+        "target_delimiter": result.program.layout.space,
         "fewshot_delimiter": "\n",
         "num_fewshot": len(samples),
         "fewshot_config": {"sampler": "first_n", "samples": samples},
@@ -170,7 +145,7 @@ def lm_eval(result: Result) -> str:
     # scores alone. A space at the end of the text mends both, and is scored with the answer.
     may_be_digits = all(map(str.isdigit, "".join(parts[::2])))
     if may_be_digits if result.task.labels else metric == "loglik":
-        task["doc_to_text"] += literal(_space(result))
+        task["doc_to_text"] += literal(result.program.layout.space)
         task["target_delimiter"] = ""
     task |= _lm_eval_classes(result) if result.task.labels else _lm_eval_free_text(result, metric)
     content = str(yaml.safe_dump(task, sort_keys=False, allow_unicode=True))
@@ -180,7 +155,7 @@ def lm_eval(result: Result) -> str:
     return content
 
 
-def _lm_eval_classes(result: Result) -> dict[str, Any]:
+def _lm_eval_classes(result: Run) -> dict[str, Any]:
     labels = json.dumps(result.task.labels, ensure_ascii=False)
     choices: str | list[str] = list(result.task.labels)
     if result.task.multiple_choice:  # a letter that a row has no option for can never win
@@ -195,11 +170,11 @@ def _lm_eval_classes(result: Result) -> dict[str, Any]:
     }
 
 
-def _lm_eval_free_text(result: Result, metric: str) -> dict[str, Any]:
+def _lm_eval_free_text(result: Run, metric: str) -> dict[str, Any]:
     metrics = [{"metric": metric, "aggregation": "mean", "higher_is_better": True}]
     if metric == "loglik":
         return {"output_type": "loglikelihood", "metric_list": metrics}
-    most = result.about["answer_tokens"]
+    most = result.program.answer_tokens
     return {
         "output_type": "generate_until",
         "generation_kwargs": {"until": ["\n"], "do_sample": False, "max_gen_toks": most},
@@ -207,7 +182,7 @@ def _lm_eval_free_text(result: Result, metric: str) -> dict[str, Any]:
     }
 
 
-FORMATS: dict[str, Callable[[Result], str]] = {
+FORMATS: dict[str, Callable[[Run], str]] = {
     "text": text,
     "messages": messages,
     "langchain": langchain,
@@ -216,7 +191,7 @@ FORMATS: dict[str, Callable[[Result], str]] = {
 }
 
 
-def export(result: Result, format: str) -> str:
+def export(result: Run, format: str) -> str:
     """The chosen prompt as the content of a file for another tool."""
     if format not in FORMATS:
         raise InputError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")

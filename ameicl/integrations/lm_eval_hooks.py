@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ameicl.data.table import cell_text
-from ameicl.run.answers import load_metric
+from ameicl.scoring.metrics import load_metric
 
 Judge = Callable[[dict[str, str], Sequence[Any]], dict[str, float]]
 _metric = cache(load_metric)

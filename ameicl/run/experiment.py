@@ -14,7 +14,8 @@ from ameicl.run.settings import Settings
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.progress import showing
 from ameicl.scoring.scorer import Usage
-from ameicl.valuation.methods import METHODS, Method
+from ameicl.valuation.methods import Method, find_method
+from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE
 from ameicl.valuation.problem import BudgetTooSmall, Search, Trial, Valuation, Values
 
 _CLEAN_ONLY = "Values rest on clean scores only: {}."
@@ -47,10 +48,11 @@ class Experiment:
         method: Method | None = None,
     ) -> "Experiment":
         """Find whatever would stop the run, without scoring anything."""
-        method, budget = method or METHODS[settings.method], settings.budget
+        method, budget = method or find_method(settings.method), settings.budget
+        objective = ACCURACY if pool.layout.answers else MEAN_SCORE
         if budget is not None:
             pool = replace(pool, counts_necessary=False)
-        valuation = Valuation(pool.problem, pool, settings.objective(pool.splits), settings.seed, prior)
+        valuation = Valuation(pool.problem, pool, objective, settings.seed, prior)
         # The share does not depend on lambda, so that another lambda needs no other clean score.
         needs_replay = bool(pool.layout.answers) and not pool.engine.has_hidden_states
         replayer, notes = _replayer(pool.engine, settings) if needs_replay else (None, [])

@@ -66,6 +66,8 @@ def read_inputs(
         np.random.default_rng([settings.seed, 1]),
         settings.pairing if settings.unlabelled else None,
     )
+    for role, table in zip(("", "dev "), tables, strict=False):
+        splits.counts.update({role + kind: count for kind, count in table.skipped.items()})
     test_rows = task.examples(test_table) if test_table else None
     if test_table and test_rows:
         usable(test_rows, test_table.name)

@@ -2,14 +2,15 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ameicl.data.table import Source
-from ameicl.engine.base import Engine
-from ameicl.engine.factory import EngineSpec
-from ameicl.errors import InputError
+from ameicl.engine.base import Engine, ModelInfo
+from ameicl.engine.factory import EngineSpec, has_revision
+from ameicl.errors import AmeiclError, InputError
 from ameicl.programs.layout import Layout
 from ameicl.run import checks
 from ameicl.run.conclude import conclude
@@ -22,7 +23,7 @@ from ameicl.run.settings import Settings
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
-from ameicl.valuation.methods import METHODS
+from ameicl.valuation.methods import find_method
 
 log = logging.getLogger("ameicl")
 
@@ -40,6 +41,7 @@ def run_valuation(
 ) -> Run:
     """`sources` are the pool, the dev set and the test set."""
     start = time.perf_counter()
+    find_method(settings.method)
     if update and restart:
         raise InputError("pass either update or restart")
     inputs, held_out = read_inputs(*sources, settings), sources[1] is None
@@ -54,7 +56,7 @@ def run_valuation(
         if not restart:
             folder.check(_without(identity, free))
         with engine.opened() as loaded:
-            identity["model"] = _model_identity(loaded, folder.store, restart)
+            identity["model"] = _model_identity(loaded.info, folder.store)
             if not restart:
                 folder.check({"model": identity["model"]})
             experiment = plan(inputs, loaded, folder.store, settings, history)
@@ -113,8 +115,13 @@ def _without(groups: dict[str, dict[str, Any]], keys: tuple[str, ...]) -> dict[s
     return {name: {k: v for k, v in group.items() if k not in keys} for name, group in groups.items()}
 
 
-def _model_identity(engine: Engine, store: Store, restart: bool) -> dict[str, Any]:
-    return {key: getattr(engine.info, key) for key in ("model", "revision", "dtype")}
+def _model_identity(info: ModelInfo, store: Store) -> dict[str, Any]:
+    """The same weights can have several spellings of their revision; the stored one stays."""
+    revision = info.revision
+    with suppress(AmeiclError):  # a damaged store is reported by the checks, or set aside
+        stored = (store.load("model") or {}).get("revision")
+        revision = stored if stored and has_revision(info, stored) else revision
+    return {"model": info.model, "revision": revision, "dtype": info.dtype}
 
 
 def _history(
@@ -124,7 +131,7 @@ def _history(
     if not starts_update:
         folder.check({"pool": _identity(inputs, settings)["pool"]})
     stored = folder.store.load("finished" if starts_update else "earlier")
-    if starts_update and not (stored and METHODS[settings.method].updatable):
+    if starts_update and not (stored and find_method(settings.method).updatable):
         raise InputError("--update needs the folder of a finished run of the adaptive method")
     if not stored:
         return None

@@ -16,10 +16,13 @@ from ameicl.data.task import Example
 from ameicl.engine.base import Engine
 from ameicl.engine.factory import EngineSpec
 from ameicl.errors import InputError
-from ameicl.scoring import apply as evaluation
+from ameicl.programs.program import Program, Restricted
+from ameicl.run.reopen import reopened
+from ameicl.run.result import Run
+from ameicl.scoring.apply import apply, rows_of, tokens_for
 from ameicl.scoring.progress import showing
-from ameicl.run.result import Result
-from ameicl.run.evaluate import _scoring, _tokens
+from ameicl.scoring.scorer import ProgramScorer
+from ameicl.valuation.objectives import ACCURACY
 
 log = logging.getLogger("ameicl")
 
@@ -40,7 +43,7 @@ class Predictions:
 
 
 def predict(
-    result: Result,
+    result: Run,
     data: Source,
     engine: Engine | EngineSpec | None = None,
     offsets: bool = True,
@@ -54,7 +57,7 @@ def predict(
 
     With `out`, the rows are written to that file too, or refused before any is scored.
     """
-    task, prompt = result.task, result.demonstrations
+    task = result.task
     table = read_table(data, "input", encoding, [task.text_column, task.label_column])
     names = ["prediction", *(f"p_{label}" for label in task.labels)]
     if out is not None:
@@ -67,33 +70,34 @@ def predict(
     written = [example for example in examples if not is_empty(example)]
     if not written:
         raise InputError(f"{table.name} has no text to label")
-    accuracy, shift = None, result.about["offsets"] if offsets else None
-    with _scoring(result, engine) as scoring:
-        if scoring.engine.info.model != result.about["model"]["name"]:
-            shift = None  # offsets belong to the model that they were fitted on
-        queries, shortened = evaluation.fit_queries(scoring, [prompt], written)
-        if task.labels:
-            with showing(scoring, "Predicting", _tokens(scoring, queries), progress):
-                logits = evaluation.logits_under(scoring, prompt, queries) + np.array(shift or 0.0)
-            outputs = [
-                _labelled(task.labels, query, row)
-                for query, row in zip(queries, logits, strict=True)
-            ]
-            if (counted := evaluation.countable(prompt, queries)).any():
-                accuracy = evaluation.utility(scoring, logits, queries, counted)
-        else:
-            parts = evaluation.in_parts(prompt, [replace(query, label=None) for query in queries])
-            texts = [text for part in parts for text in scoring.write(scoring.job([part]))[0]]
-            outputs = [{"prediction": text} for text in texts]
+    with reopened(result, engine) as (scorer, program):
+        if not offsets and task.labels:
+            program = replace(program, rule=Restricted())
+        with showing(scorer, "Predicting", tokens_for(scorer, program, written), progress):
+            outputs, accuracy, shortened = _answers(scorer, program, written)
+    used_offsets = isinstance(program.rule, Restricted) and program.rule.offsets is not None
     index = {example.row: at for at, example in enumerate(examples)}
-    new = {index[query.row]: output for query, output in zip(queries, outputs, strict=True)}
+    new = {index[query.row]: output for query, output in zip(written, outputs, strict=True)}
     extended = writers.extend(table, names, new)
     if out is not None:
         writers.write(Path(out), overwrite, extended)
     empty = len(examples) - len(written)
     return Predictions(
-        extended.records, accuracy, shift is not None, shortened, empty, table.skipped
+        extended.records, accuracy, used_offsets, shortened, empty, table.skipped
     )
+
+
+def _answers(
+    scorer: ProgramScorer, program: Program, queries: Sequence[Example]
+) -> tuple[list[dict[str, Any]], float | None, int]:
+    """Each query's new columns, the accuracy if it is known, and how many were shortened."""
+    if not (labels := program.layout.task.labels):
+        rows = rows_of(scorer, program, blank := [replace(q, label=None) for q in queries])
+        shortened = len({query for _, some in rows for query in some} - set(blank))
+        return [{"prediction": text} for text in scorer.generate(rows)], None, shortened
+    outcome = apply(scorer, program, queries)
+    outputs = [_labelled(labels, *each) for each in zip(queries, outcome.logits, strict=True)]
+    return outputs, outcome.score(ACCURACY) if outcome.counted.any() else None, outcome.shortened
 
 
 def _labelled(labels: Sequence[str], query: Example, logits: np.ndarray) -> dict[str, Any]:

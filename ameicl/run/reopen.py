@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ameicl.engine.base import Engine
-from ameicl.engine.factory import EngineSpec
+from ameicl.engine.factory import EngineSpec, has_revision
 from ameicl.errors import InputError
 from ameicl.programs.layout import Layout
 from ameicl.programs.program import Program, Restricted
@@ -36,7 +36,7 @@ def reopened(
     with (engine or spec_of(run)).opened() as loaded:
         model, program = run.record.model, run.program
         same_model = loaded.info.model == model.name
-        if same_model and loaded.info.revision != model.revision:
+        if same_model and not has_revision(loaded.info, model.revision):
             raise InputError(f"{model.name} has changed since this run was made")
         chat = program.layout.chat and (same_model or loaded.reads_chat)
         layout = Layout.for_engine(run.task, loaded, chat or not loaded.reads_plain_text)

@@ -6,11 +6,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ameicl.data.splits import Splits
-from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE, Objective
 from ameicl.data.task.answer_key import READINGS
 from ameicl.errors import InputError
 from ameicl.scoring.metrics import METRICS, PYTHON, Metric
-from ameicl.valuation.methods import METHODS
 
 
 @dataclass(frozen=True)
@@ -34,11 +32,8 @@ class Settings:
     answer_as: str | None = None  # how multiple-choice answers name their options
 
     def __post_init__(self) -> None:
-        for name, allowed in (("method", list(METHODS)), ("pairing", ("random", "all"))):
-            if getattr(self, name) not in allowed:
-                raise InputError(
-                    f"unknown {name} {getattr(self, name)!r}; choose {' or '.join(allowed)}"
-                )
+        if self.pairing not in ("random", "all"):
+            raise InputError(f"unknown pairing {self.pairing!r}; choose random or all")
         for name, least in (
             ("shots", 1),
             ("budget", 1),
@@ -59,9 +54,6 @@ class Settings:
     def free_text(self) -> bool | None:
         """None leaves it to the data."""
         return None if self.metric is None else self.metric != "accuracy"
-
-    def objective(self, splits: Splits) -> Objective:
-        return ACCURACY if splits.task.labels else MEAN_SCORE
 
     def as_json(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -11,9 +11,9 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from ameicl import __version__
+from ameicl.version import __version__
 from ameicl.engine.backends.connection import KEY_VARIABLES, api_key
-from ameicl.engine.base import Engine
+from ameicl.engine.tokens import TokenEngine, with_tokenizer
 from ameicl.engine.factory import EngineSpec
 from ameicl.errors import InputError
 from ameicl.server import compatible, completions, native
@@ -54,7 +54,7 @@ async def _unrouted(request: Request, error: Exception) -> Response:
     return response
 
 
-def create_app(engine: Engine, limits: Limits, key: str | None = None) -> FastAPI:
+def create_app(engine: TokenEngine, limits: Limits, key: str | None = None) -> FastAPI:
     # The interactive pages would load scripts from other hosts.
     app = FastAPI(title="ameicl", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service = Service(engine, limits)
@@ -80,7 +80,7 @@ def serve(spec: EngineSpec, host: str, port: int, limits: Limits) -> None:
         except (OSError, OverflowError) as error:
             raise InputError(f"cannot listen on {host} port {port}: {error}") from error
         with spec.opened() as engine:
-            app = create_app(engine, limits, key)
+            app = create_app(with_tokenizer(engine, "serving"), limits, key)
             gc.freeze()  # a full collection over the libraries would stall every request
             atexit.register(gc.unfreeze)
             listener.listen()

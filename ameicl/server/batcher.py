@@ -14,7 +14,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ameicl.engine.base import Engine
+from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.job import WIDTH, Job, Readings, length, shared_lengths
 from ameicl.errors import AmeiclError, EngineError
 
@@ -39,7 +39,7 @@ class _Request:
         job = self.job
         return job.gold is None, job.normalize, job.top, job.hidden
 
-    def take(self, tokens: int, engine: Engine) -> tuple[list[int], Job, int]:
+    def take(self, tokens: int, engine: TokenEngine) -> tuple[list[int], Job, int]:
         """The next calls, worth about `tokens`, and what they are worth."""
         start, first = self.taken, self.job.contexts[self.order[0]]
         before = self.spent[start - 1] if start else engine.cached_length(first)
@@ -78,7 +78,7 @@ def _joined(jobs: Sequence[Job]) -> Job:
 
 
 class Batcher:
-    def __init__(self, engine: Engine, on_batch: Callable[[Readings], None]) -> None:
+    def __init__(self, engine: TokenEngine, on_batch: Callable[[Readings], None]) -> None:
         self._engine = engine
         self._on_batch = on_batch
         self._batch_tokens = engine.batch_tokens // 8

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
+from ameicl.engine.base import Turn
 from ameicl.engine.job import WIDTH, Job, Labels, length
 from ameicl.errors import InputError
 from ameicl.server.bodies import Body, BodyRoute, Many, Part, TokenId
@@ -20,8 +21,13 @@ _MOST_LABELS = 4096
 _QUICK_SCORES = 4096
 
 
+class Message(Part):
+    role: str
+    content: str
+
+
 class ScoreRequest(Body):
-    prefixes: Many[str]
+    prefixes: Many[str | Many[Message]] = Field(description="Texts, or lists of chat messages")
     queries: Many[str]
     labels: Many[str] = Field(min_length=1, max_length=_MOST_LABELS)
     gold: Many[Index] | None = Field(
@@ -47,8 +53,9 @@ async def score(body: ScoreRequest, request: Request, service: Served) -> JSONRe
     service.admit(0, max(shape[0], 1) * max(shape[1], 1) * shape[2])
 
     def build() -> list[Job]:
-        encoder = service.encoder
-        groups = (body.prefixes, body.queries, body.labels)
+        encoder, engine = service.encoder, service.engine
+        turns = [p if isinstance(p, str) else tuple(Turn(**vars(m)) for m in p) for p in body.prefixes]
+        groups = ([engine.frame(prefix).before for prefix in turns], body.queries, body.labels)
         service.check_texts(text for texts in groups for text in texts)
         prefixes, queries, labels = ([encoder.encode(text) for text in texts] for texts in groups)
         contexts = sum(map(length, prefixes)) * shape[1] + sum(map(length, queries)) * shape[0]
@@ -56,7 +63,8 @@ async def score(body: ScoreRequest, request: Request, service: Served) -> JSONRe
         service.admit(contexts * paths + sum(map(length, labels)) * shape[0] * shape[1], 0)
         # The last token may merge with the query's first.
         keep = [encoder.start(ids)[:-WIDTH] for ids in prefixes]
-        return [replace(job, keep=keep) for job in service.engine.jobs(*groups, body.gold)]
+        given = [p if isinstance(p, str) else list(map(vars, p)) for p in body.prefixes]
+        return [replace(job, keep=keep) for job in engine.jobs(given, *groups[1:], body.gold)]
 
     large = shape[0] * shape[1] * shape[2] > _QUICK_SCORES
     jobs = await (asyncio.to_thread(build) if large else service.prepare(request, build))
@@ -83,7 +91,7 @@ class LabelSet(Part):
     tokens: Many[Annotated[Many[TokenId], Field(min_length=1)]] = Field(
         min_length=1, max_length=_MOST_LABELS
     )
-    skip: Many[Index] = Field([])
+    skip: Many[Index] = Field([], max_length=0, description="Always empty")
 
 
 class TokensRequest(Body):
@@ -98,14 +106,9 @@ class TokensRequest(Body):
 def _job(body: TokensRequest, service: Service) -> Job:
     sets = []
     for each in body.label_sets:
-        fits = len(each.skip) == len(each.tokens) and all(
-            map(int.__lt__, each.skip, map(len, each.tokens))
-        )
-        if each.skip and not fits:
-            raise InputError("skip must leave each label at least one token")
         if max(map(len, each.tokens)) >= service.engine.info.context:
             raise InputError("a label is longer than the context window")
-        sets.append(Labels(tuple(map(service.ids, each.tokens)), tuple(each.skip)))
+        sets.append(Labels(tuple(map(service.ids, each.tokens))))
     if max(call.labels for call in body.calls) >= len(sets):
         raise InputError(f"a call names a label set beyond the {len(sets)} given")
     if body.gold is not None and len(body.gold) != len(body.calls):

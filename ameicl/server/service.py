@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from ameicl.engine.base import Engine
+from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.job import Ids, Job, Readings, pack
 from ameicl.engine.prefix_map import PrefixMap
 from ameicl.errors import InputError
@@ -38,7 +38,7 @@ class Metrics:
 
 
 class Service:
-    def __init__(self, engine: Engine, limits: Limits) -> None:
+    def __init__(self, engine: TokenEngine, limits: Limits) -> None:
         self.engine = engine
         self.encoder = engine.encoder
         self.limits = limits

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Protocol
 
+from ameicl.errors import InputError
 from ameicl.valuation.adaptive.method import Adaptive
 from ameicl.valuation.paper import Paper
 from ameicl.valuation.problem import Search, Valuation, Values
@@ -27,3 +28,9 @@ class Method(Protocol):
 
 
 METHODS: dict[str, Method] = {"adaptive": Adaptive(), "paper": Paper()}
+
+
+def find_method(name: str) -> Method:
+    if name not in METHODS:
+        raise InputError(f"unknown method {name!r}; choose {' or '.join(METHODS)}")
+    return METHODS[name]

@@ -9,10 +9,14 @@ import numpy as np
 
 from ameicl.data.splits import classes_of
 from ameicl.data.task import Example
+from ameicl.engine.job import Job, Readings
+from ameicl.engine.tokens import with_tokenizer
 from ameicl.errors import InputError
-from ameicl.scoring.apply import fit_queries, logits_under
+from ameicl.programs.program import Program
 from ameicl.run.settings import Settings
-from ameicl.scoring.pool import Workbench
+from ameicl.scoring.apply import apply
+from ameicl.scoring.pool import FittedPool
+from ameicl.scoring.scorer import Computed
 from ameicl.valuation.problem import Trial
 from ameicl.valuation.sampling import (
     ascending_prompt,
@@ -46,13 +50,15 @@ class Selection:
 
 class Arena:
     def __init__(
-        self, bench: Workbench, test: Sequence[Example], settings: Settings, protocol: Protocol
+        self, pool: FittedPool, test: Sequence[Example], settings: Settings, protocol: Protocol
     ) -> None:
-        if not bench.task.labels:
+        if not pool.layout.answers:
             raise InputError("the benchmarks need a task with classes, not free-text answers")
-        self.bench = bench
-        self.problem = bench.problem
-        self.scoring = bench.scoring
+        self.pool = pool
+        self.task = pool.layout.task
+        self.problem = pool.problem
+        self.scorer = pool.scorer
+        self.engine = with_tokenizer(pool.engine, "this benchmark")
         self.test = test
         self.settings = settings
         self.protocol = protocol
@@ -64,7 +70,28 @@ class Arena:
         return np.random.default_rng([self.settings.seed, int.from_bytes(digest[:4], "big")])
 
     def on_dev(self, prompts: np.ndarray) -> Trial:
-        return self.bench("check", prompts, np.tile(self.dev, (len(prompts), 1)))
+        queries = np.tile(self.dev, (len(prompts), 1))
+        return Trial("dev", prompts, queries, *self.pool.score(prompts, queries))
+
+    def demonstrations(self, prompt: Sequence[int] | np.ndarray) -> Prompt:
+        return self.pool.program(prompt).demonstrations
+
+    def program(self, prompt: Prompt) -> Program:
+        return Program(self.pool.layout, prompt, self.pool.answer_tokens)
+
+    def derive(self, job: Job, calls: int, reduce: Callable[[Readings], np.ndarray]) -> np.ndarray:
+        """Run any job, and store `calls` rows of numbers that are derived from its readings."""
+        digest = hashlib.sha256(repr((calls, job.gold, job.normalize, job.hidden)).encode())
+        for context, labels in zip(job.contexts, job.labels, strict=True):
+            digest.update(b"\xff\xff\xff\xff".join([context, *labels.tokens, b""]))
+
+        def compute(_: list[int]) -> Computed:
+            readings = self.engine.run(job)
+            data = reduce(readings).astype("<f4").tobytes()
+            return [data], readings.computed_tokens, readings.cached_tokens
+
+        (data,) = self.scorer.stored([digest.digest()[:16]], [calls], compute)
+        return np.frombuffer(data, "<f4").astype(float).reshape(calls, -1)
 
     def accuracies(self, trial: Trial) -> np.ndarray:
         return np.asarray((trial.logits.argmax(axis=-1) == self.dev_gold).mean(axis=1))
@@ -81,7 +108,7 @@ class Arena:
             prompts += [chosen, np.roll(chosen, 1) if (other == chosen).all() else other]
         return np.array(prompts[:count])
 
-    def pool(self) -> Trial:
+    def scored_pool(self) -> Trial:
         return self.on_dev(self.pool_prompts(self.protocol.pool_prompts))
 
     def draw(self, subset: np.ndarray | None = None) -> np.ndarray:
@@ -97,7 +124,7 @@ class Arena:
     def select(
         self, prompts: np.ndarray, single: np.ndarray | None = None, **details: Any
     ) -> Selection:
-        show = self.bench.demonstrations
+        show = self.demonstrations
         return Selection(
             list(map(show, prompts)), None if single is None else show(single), details=details
         )
@@ -112,18 +139,17 @@ class Arena:
         )
 
     def logits(self, prompt: Prompt, queries: Sequence[Example]) -> np.ndarray:
-        return logits_under(self.scoring, prompt, fit_queries(self.scoring, [prompt], queries)[0])
+        return apply(self.scorer, self.program(prompt), queries).logits
 
     def accuracy(self, selection: Selection, prompt: Prompt, test: Sequence[Example]) -> float:
-        shown = {example.content for example in prompt}
-        counted = np.array([example.content not in shown for example in test])
+        counted = ~np.array(list(map(self.program(prompt).shows, test)))
         logits = (selection.classify or self.logits)(prompt, test)
         return 100 * float(
-            (logits.argmax(axis=1) == classes_of(self.bench.task, test))[counted].mean()
+            (logits.argmax(axis=1) == classes_of(self.task, test))[counted].mean()
         )
 
     def blank(self, text: str) -> Example:
         """A query with this text in its first field, and nothing in the others."""
-        like = self.bench.queries[0]
+        like = self.pool.queries[0]
         fields = dict.fromkeys(like.fields, "") | {next(iter(like.fields)): text}
         return replace(like, fields=fields, options=0)

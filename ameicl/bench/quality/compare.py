@@ -17,11 +17,11 @@ from ameicl.bench.quality.datasets import sampled
 from ameicl.bench.quality.methods import METHODS
 from ameicl.data.task import Example
 from ameicl.engine.base import Engine
-from ameicl.scoring.apply import Summary
+from ameicl.run.evaluate import spread
 from ameicl.run.inputs import Inputs
 from ameicl.run.settings import Settings
 from ameicl.scoring.store import Store
-from ameicl.scoring.pool import Workbench
+from ameicl.run.pipeline import fit_pool
 
 log = logging.getLogger("ameicl")
 
@@ -39,18 +39,17 @@ def cached_scores(folder: Path, engine: Engine) -> Iterator[Store]:
 def open_arena(
     inputs: Inputs, engine: Engine, store: Store, settings: Settings, protocol: Protocol
 ) -> Arena:
-    bench = Workbench(inputs.splits, engine, store, settings.shots, settings.chat)
-    return Arena(bench, inputs.test or [], settings, protocol)
+    return Arena(fit_pool(inputs, engine, store, settings), inputs.test or [], settings, protocol)
 
 
 def judge(
     arena: Arena, selection: Selection, test: Sequence[Example], stable_rows: int | None
 ) -> dict[str, Any]:
     """The stable-set protocol on up to `stable_rows` rows, and the single prompt on all."""
-    some = [test[i] for i in sampled(arena.bench.task, list(test), stable_rows)]
+    some = [test[i] for i in sampled(arena.task, list(test), stable_rows)]
     prompts = selection.prompts[: arena.protocol.prompts]
     scores = [arena.accuracy(selection, prompt, some) for prompt in prompts]
-    summary = asdict(Summary.of(scores)) if scores else dict.fromkeys(("mean", "std", "worst"))
+    summary = spread(scores) if scores else dict.fromkeys(("mean", "std", "worst"))
     single = None if selection.single is None else arena.accuracy(selection, selection.single, test)
     return {
         **summary,
@@ -63,17 +62,17 @@ def judge(
 
 def select(arena: Arena, method: str) -> tuple[Selection, dict[str, Any]]:
     """Run a method. It is charged for every score that it reads, whoever computed it first."""
-    arena.scoring.reset_usage()
-    start, scoring_before = time.perf_counter(), arena.scoring.busy_seconds
+    arena.scorer.reset_usage()
+    start, scoring_before = time.perf_counter(), arena.scorer.busy_seconds
     selection = METHODS[method](arena)
-    own = time.perf_counter() - start - (arena.scoring.busy_seconds - scoring_before)
-    usage = arena.scoring.reset_usage()
+    own = time.perf_counter() - start - (arena.scorer.busy_seconds - scoring_before)
+    usage = arena.scorer.reset_usage()
     cost = {"tokens": round(usage.tokens), "calls": usage.calls, "seconds": usage.seconds + own}
     return selection, cost | {"device_seconds": usage.seconds}
 
 
 def describe(arena: Arena) -> dict[str, Any]:
-    problem, engine = arena.problem, arena.scoring.engine
+    problem, engine = arena.problem, arena.engine
     settings = {
         name: value
         for name, value in arena.settings.as_json().items()
@@ -99,7 +98,7 @@ def compare(
         log.info("%s, seed %d: %s", task, arena.settings.seed, method)
         selection, cost = select(arena, method)
         found = judge(arena, selection, arena.test, stable_rows)
-        per_query = arena.scoring.reset_usage()
+        per_query = arena.scorer.reset_usage()
         found["test_tokens_per_call"] = per_query.tokens / max(per_query.calls, 1)
         yield {
             "method": method,

@@ -1,38 +1,23 @@
 """Calls, tokens and GPU-hours of each method: measured, or counted and projected."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ameicl.bench.counting import CountingEngine
 from ameicl.bench.quality import compare
 from ameicl.bench.quality.arena import Arena
-from ameicl.engine.base import Engine, ModelInfo
+from ameicl.engine.tokens import TokenEngine
+from ameicl.engine.base import ModelInfo
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.job import Job, Readings, blank_logprobs
-from ameicl.scoring.scorer import Scoring
+from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
 
 _SHARE_THE_POOL = ("topprompts-5", "topprompts-10", "condacc", "datamodels")
 _PROMPTS_AT_ONCE = 1000
-
-
-class CountingEngine(Engine):
-    """Counts a job's tokens and answers with noise, so that a method runs without its model."""
-
-    has_hidden_states = True
-    batch_tokens = 1 << 14
-    name = "token count only"
-
-    def __init__(self, info: ModelInfo, encoder: Encoder) -> None:
-        self.info, self.encoder = info, encoder
-        self._rng = np.random.default_rng(0)
-
-    def _run(self, job: Job) -> Readings:
-        blank = blank_logprobs(job)
-        arrays = {"logprobs": blank - self._rng.exponential(size=blank.shape)}
-        arrays |= {"direction": np.zeros(blank.shape), "hidden": self._rng.random((len(job), 2))}
-        return Readings(arrays, job.necessary_tokens())
 
 
 def count(arena: Arena, method: str) -> dict[str, Any]:
@@ -41,18 +26,12 @@ def count(arena: Arena, method: str) -> dict[str, Any]:
     if method in _SHARE_THE_POOL:  # too many scores to hold, at the published size
         prompts = arena.pool_prompts(arena.protocol.pool_prompts)
         parts = np.split(prompts, range(_PROMPTS_AT_ONCE, len(prompts), _PROMPTS_AT_ONCE))
-        tokens = sum(arena.bench.cost(part, np.tile(arena.dev, (len(part), 1))) for part in parts)
+        tokens = sum(arena.pool.cost(part, np.tile(arena.dev, (len(part), 1))) for part in parts)
         return {"calls": len(prompts) * len(arena.dev), "tokens": tokens}
-    real, engine = arena.scoring, arena.scoring.engine
-    counting = CountingEngine(engine.info, engine.encoder)
-    counting.batch_tokens = engine.batch_tokens
-    arena.scoring = arena.bench.scoring = Scoring(
-        counting, real.prompter, Store(None), None, real.answer_tokens
-    )
-    try:
-        _, cost = compare.select(arena, method)
-    finally:
-        arena.scoring = arena.bench.scoring = real
+    counting = CountingEngine(arena.engine.info, arena.engine.encoder)
+    counting.batch_tokens = arena.engine.batch_tokens
+    pool = replace(arena.pool, scorer=ProgramScorer(counting, Store(None)))
+    _, cost = compare.select(Arena(pool, arena.test, arena.settings, arena.protocol), method)
     return {"calls": cost["calls"], "tokens": cost["tokens"]}
 
 
@@ -62,7 +41,7 @@ def costs(
     """`rate` is a stated throughput in tokens per second; without one it is measured. Methods of
     fewer than `run_below` tokens are also run, which checks the projection."""
     source = "stated" if rate else "measured"
-    rate = rate or arena.bench.measured_rate()
+    rate = rate or arena.pool.measured_rate()
     pool = None
     for method in methods:
         if method in _SHARE_THE_POOL:

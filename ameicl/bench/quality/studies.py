@@ -20,7 +20,7 @@ class Condition:
     settings: Settings
     sample: Sample
     protocol: Protocol
-    variant: paper.Settings | None = None  # of the paper's method
+    variant: paper.Paper | None = None  # of the paper's method
     first_class_share: float | None = None  # of the pool
     pool_share: float = 1.0
     ranking: str = "value"  # or generalization, or robustness
@@ -77,7 +77,7 @@ def _setting(name: str) -> Callable[[Condition, Any], Condition]:
 
 
 def _variant(base: Condition, **changes: Any) -> Condition:
-    return replace(base, variant=replace(paper.Settings(subsets=base.protocol.subsets), **changes))
+    return replace(base, variant=replace(paper.Paper(subsets=base.protocol.subsets), **changes))
 
 
 def _imbalanced(base: Condition, share: float) -> Condition:

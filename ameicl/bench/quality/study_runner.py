@@ -15,15 +15,15 @@ from ameicl.bench.output import Records
 from ameicl.bench.quality import compare
 from ameicl.bench.quality.arena import Arena, Prompt, Selection
 from ameicl.bench.quality.datasets import find_split, load_task, sampled, with_pool
-from ameicl.bench.quality.methods.search import experiment
+from ameicl.bench.quality.methods.search import experiment, method_of
 from ameicl.bench.quality.studies import Condition, Study
 from ameicl.data.splits import classes_of, usable
 from ameicl.data.table import read_table
 from ameicl.data.task import Example
 from ameicl.engine.job import WIDTH, Job, Labels, length
 from ameicl.errors import InputError
-from ameicl.scoring.apply import fit_queries
-from ameicl.run.experiment import Experiment
+from ameicl.scoring.apply import rows_of
+from ameicl.run.experiment import Findings
 from ameicl.run.inputs import Inputs
 from ameicl.valuation import paper
 
@@ -67,7 +67,7 @@ def _inputs(condition: Condition) -> Inputs:
     )
 
 
-def _valued(arena: Arena, condition: Condition, done: Experiment) -> Selection:
+def _valued(arena: Arena, condition: Condition, done: Findings) -> Selection:
     values = done.values
     if condition.ranking != "value":
         if np.isnan(scores := getattr(values, condition.ranking)).all():
@@ -84,14 +84,13 @@ def _valued(arena: Arena, condition: Condition, done: Experiment) -> Selection:
 
 
 def _perturbed(arena: Arena, eps: float, prompt: Prompt, queries: Sequence[Example]) -> np.ndarray:
-    logits, direction = arena.scoring.score(
-        [(prompt, fit_queries(arena.scoring, [prompt], queries)[0])], robust=True
-    )
+    rows = rows_of(arena.scorer, arena.program(prompt), queries)
+    logits, direction = arena.scorer.score(rows, robust=True)
     assert direction is not None
-    return np.asarray(logits + eps * direction)[0]
+    return np.asarray(logits + eps * direction)
 
 
-def _held_out_error(arena: Arena, done: Experiment, variant: paper.Settings) -> float:
+def _held_out_error(arena: Arena, done: Findings, variant: paper.Paper) -> float:
     """Five-fold mean squared error of the regression of subset accuracy."""
     memberships, rates = done.search.memberships, done.search.rates
     assert memberships is not None and rates is not None
@@ -104,16 +103,16 @@ def _held_out_error(arena: Arena, done: Experiment, variant: paper.Settings) -> 
     return float(np.mean(np.square(errors)))
 
 
-def _per_example(arena: Arena, done: Experiment) -> Iterator[dict[str, Any]]:
-    prompter = arena.bench.prompter
+def _per_example(arena: Arena, done: Findings) -> Iterator[dict[str, Any]]:
+    encoder, body = arena.engine.encoder, arena.pool.layout.body
     texts = [
-        prompter.encoder.start(prompter.encoder.encode(prompter.query(e)))
-        for e in arena.bench.examples
+        encoder.start(encoder.encode(body(e)))
+        for e in arena.pool.examples
     ]
     job = Job([ids[:WIDTH] for ids in texts], [Labels((ids[WIDTH:],)) for ids in texts])
-    logprobs = arena.scoring.derive(job, len(job), lambda readings: readings.logprobs)[:, 0]
+    logprobs = arena.derive(job, len(job), lambda readings: readings.logprobs)[:, 0]
     for example, ids, logprob, value in zip(
-        arena.bench.examples, texts, logprobs, done.values.value, strict=True
+        arena.pool.examples, texts, logprobs, done.values.value, strict=True
     ):
         yield {
             "row": example.row,
@@ -140,7 +139,7 @@ def run_study(
             arena = compare.open_arena(
                 inputs, engine, store, condition.settings, condition.protocol
             )
-            done = experiment(arena, method, condition.variant)
+            done = experiment(arena, condition.variant or method_of(arena, method))
             if study.per_example:
                 about = compare.describe(arena)
                 return [record | {"model": about["model"]} for record in _per_example(arena, done)]

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ameicl.data.prompter import Prompter
+from ameicl.bench.counting import CountingEngine
+from ameicl.programs.context import ContextWindow
+from ameicl.programs.layout import Layout, with_defaults
 from ameicl.data.splits import usable
 from ameicl.data.table import Source, read_table
 from ameicl.data.task import infer_task
@@ -42,13 +44,14 @@ class Loads:
         )
         self.spec = spec
         self.encoder = Encoder(spec.checkpoint.tokenizer)
-        self._prompter = prompter = Prompter(task, self.encoder, chat=False)
+        self._layout = layout = Layout(with_defaults(task, chat=False), False, False)
+        window = ContextWindow(layout, CountingEngine(spec.checkpoint.info("none"), self.encoder))
         self._shots = settings.shots or 4
-        answer = max(map(prompter.count, prompter.labels)) + prompter.turn_tokens + 2
         # With many shots, a prompt's long and short examples even out.
-        cap = context_window(spec.checkpoint.config) // min(self._shots + 1, 8) - answer
+        answer = max(map(window.answer_tokens, task.labels))
+        room = window.room([], min(self._shots + 1, 8), answer)
         self._examples = [
-            prompter.shortened(e, cap) for e in usable(task.examples(table), table.name)
+            window.shortened(e, room) for e in usable(task.examples(table), table.name)
         ]
         self._rng = np.random.default_rng(settings.seed)
 
@@ -59,7 +62,6 @@ class Loads:
             )
             return [self._examples[index] for index in chosen]
 
-        prefixes = [self._prompter.prefix(some(self._shots)) for _ in range(prompts)]
-        return Load(
-            prefixes, list(map(self._prompter.query, some(queries))), list(self._prompter.labels)
-        )
+        layout = self._layout
+        prefixes = [str(layout.prefix(some(self._shots))) for _ in range(prompts)]
+        return Load(prefixes, list(map(layout.body, some(queries))), list(layout.answers))

@@ -5,11 +5,12 @@ unlikely labels. So each node of the label trie is one request that names the to
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ameicl.engine.base import Engine
+from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.job import WIDTH, Ids, Job, Readings, blank_logprobs, length, shared_lengths
 
 MOST_TOKEN_IDS = 128  # in one request, in the oldest supported vLLM
@@ -23,7 +24,7 @@ class Answers:
     cached_tokens: int
 
 
-class NextTokenEngine(Engine):
+class NextTokenEngine(TokenEngine):
     block_size: int  # only whole blocks of this many tokens are cached
 
     @abstractmethod
@@ -42,8 +43,12 @@ class NextTokenEngine(Engine):
         return sum(length(ids) for ids, _ in requests) - self._expected_hits(requests)
 
     def _run(self, job: Job) -> Readings:
+        return self._read(job, self._ask)
+
+    @staticmethod
+    def _read(job: Job, ask: Callable[[list[Request]], Answers]) -> Readings:
         requests = _requests(job)
-        answers = self._ask(requests)
+        answers = ask(requests)
         after: dict[Ids, dict[int, float]] = {}
         for (ids, _), logprobs in zip(requests, answers.logprobs, strict=True):
             after.setdefault(ids, {}).update(logprobs)

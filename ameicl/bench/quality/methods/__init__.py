@@ -25,8 +25,8 @@ METHODS: dict[str, Callable[[Arena], Selection]] = {
     "best-of-n": search.best_of_n,
     "knn": inference.knn,
     "many-shot": search.many_shot,
-    "paper": search.published,
-    "adaptive": search.adaptive,
+    "paper": partial(search.valued, name="paper"),
+    "adaptive": partial(search.valued, name="adaptive"),
 }
 
 

@@ -13,7 +13,7 @@ def oneshot(arena: Arena) -> Selection:
 
 
 def top_prompts(arena: Arena, count: int) -> Selection:
-    pool = arena.pool()
+    pool = arena.scored_pool()
     best = pool.prompts[np.argsort(-arena.accuracies(pool), kind="stable")[:count]]
     return arena.select(arena.draw(np.unique(best)), pool_prompts=len(pool.prompts))
 
@@ -25,7 +25,7 @@ def conditional_accuracy(prompts: np.ndarray, accuracies: np.ndarray, size: int)
 
 
 def condacc(arena: Arena) -> Selection:
-    pool = arena.pool()
+    pool = arena.scored_pool()
     scores = conditional_accuracy(pool.prompts, arena.accuracies(pool), arena.problem.size)
     return arena.by_scores(scores, pool_prompts=len(pool.prompts))
 
@@ -74,7 +74,7 @@ def datamodel_scores(
 
 
 def datamodels(arena: Arena) -> Selection:
-    pool = arena.pool()
+    pool = arena.scored_pool()
     is_gold = np.arange(arena.problem.classes) == arena.dev_gold[:, None]
     margins = pool.logits[:, is_gold] - np.where(is_gold, -np.inf, pool.logits).max(axis=-1)
     scores = datamodel_scores(pool.prompts, margins, arena.problem.labels, arena.rng("datamodels"))

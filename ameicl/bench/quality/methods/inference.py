@@ -10,7 +10,7 @@ from ameicl.bench.quality.arena import Arena, Prompt, Selection
 from ameicl.bench.quality.methods.metric_based import embeddings
 from ameicl.data.task import Example
 from ameicl.engine.job import Job
-from ameicl.scoring.apply import fit_queries
+from ameicl.scoring.apply import fit_queries, rows_of
 
 CONTENT_FREE = ("N/A", "", "[MASK]")
 Embed = Callable[[Arena, Sequence[Example]], np.ndarray]
@@ -35,29 +35,21 @@ def calib(arena: Arena) -> Selection:
 
 def channel(arena: Arena) -> Selection:
     """The label comes first, and the model scores the query's text under each label."""
-    prompter = arena.bench.prompter
-    head, tail = prompter.template.parts[0], prompter.template.parts[-1]
+    template, engine = arena.pool.layout.template, arena.engine
+    head, tail = template.parts[0], template.parts[-1]
     cue = tail.rpartition("\n")[2].strip() if "\n" in tail else "Label:"
     lead = head.rstrip(" ")
 
     def text(example: Example) -> str:
-        body = prompter.template.render(example.fields)[len(lead) :]
-        return body.removesuffix(f"\n{cue}")
+        return template.render(example.fields)[len(lead) :].removesuffix(f"\n{cue}")
 
     def classify(prompt: Prompt, queries: Sequence[Example]) -> np.ndarray:
         prefix = "".join(f"{cue} {each.label}\n{lead}{text(each)}\n" for each in prompt)
-        room = (
-            arena.scoring.engine.info.context
-            - prompter.count(prefix)
-            - arena.scoring.answer_tokens
-            - 8
-        )
-        asked = [f"{cue} {label}\n{lead}" for label in prompter.task.labels] * len(queries)
-        texts = [
-            (text(prompter.shortened(q, room)),) for q in queries for _ in prompter.task.labels
-        ]
-        job = Job(*prompter.encoder.calls(prefix, asked, texts))
-        return arena.scoring.derive(job, len(queries), lambda readings: readings.logprobs)
+        asked = [f"{cue} {label}\n{lead}" for label in arena.task.labels] * len(queries)
+        fitted = fit_queries(arena.scorer, [arena.program(prompt)], queries)
+        texts = [(text(query),) for query in fitted for _ in arena.task.labels]
+        job = Job(*engine.encoder.calls(prefix, asked, texts))
+        return arena.derive(job, len(queries), lambda readings: readings.logprobs)
 
     return replace(arena.select(arena.draw()), classify=classify)
 
@@ -68,7 +60,7 @@ def nearest_last(pool: np.ndarray, queries: np.ndarray, count: int) -> np.ndarra
 
 
 def knn(arena: Arena, embed: Embed = embeddings) -> Selection:
-    examples, shots = arena.bench.examples, arena.problem.shots
+    examples, shots = arena.pool.examples, arena.problem.shots
     pool = embed(arena, examples)
     embed(arena, arena.test)  # part of the method's cost
 
@@ -78,7 +70,7 @@ def knn(arena: Arena, embed: Embed = embeddings) -> Selection:
             queries, nearest_last(pool, embed(arena, queries), shots + 1), strict=True
         ):
             prompt = [examples[i] for i in near if examples[i].content != query.content][-shots:]
-            rows.append((prompt, fit_queries(arena.scoring, [prompt], [query])[0]))
-        return arena.scoring.score(rows)[0][:, 0]
+            rows += rows_of(arena.scorer, arena.program(prompt), [query])
+        return arena.scorer.score(rows)[0]
 
     return Selection([[]], classify=classify)

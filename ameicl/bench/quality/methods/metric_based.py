@@ -16,8 +16,8 @@ _NO_LABEL = Labels.of_tokens([0])
 
 def embeddings(arena: Arena, examples: Sequence[Example]) -> np.ndarray:
     """The unit-length mean of the last hidden states over each untemplated text."""
-    encoder = arena.bench.prompter.encoder
-    most = (arena.scoring.engine.info.context - 1) * WIDTH
+    encoder = arena.engine.encoder
+    most = (arena.engine.info.context - 1) * WIDTH
 
     def sums(some: Sequence[Example]) -> np.ndarray:
         # A mean over the part that fits the context window stands for a longer text.
@@ -25,7 +25,7 @@ def embeddings(arena: Arena, examples: Sequence[Example]) -> np.ndarray:
         contexts = [ids[: (at + 1) * WIDTH] for ids in texts for at in range(length(ids))]
         starts = np.cumsum([0, *map(length, texts[:-1])])
         job = Job(contexts, [_NO_LABEL] * len(contexts), normalize=False, hidden=True)
-        return arena.scoring.derive(
+        return arena.derive(
             job, len(some), lambda r: np.add.reduceat(r.arrays["hidden"], starts)
         )
 
@@ -62,7 +62,7 @@ def farthest_first(
 
 
 def kcenter(arena: Arena) -> Selection:
-    points, problem = embeddings(arena, arena.bench.examples), arena.problem
+    points, problem = embeddings(arena, arena.pool.examples), arena.problem
     return arena.by_scores(
         farthest_first(points, problem.labels, problem.stable_per_class, arena.rng("kcenter"))
     )
@@ -77,13 +77,13 @@ def gradient_norms(
 
 
 def grand(arena: Arena) -> Selection:
-    examples, labels = arena.bench.examples, arena.problem.labels
-    if not arena.scoring.engine.has_hidden_states:
+    examples, labels = arena.pool.examples, arena.problem.labels
+    if not arena.engine.has_hidden_states:
         return arena.by_scores(
             gradient_norms(arena.logits([], examples), labels, 1.0), variant="EL2N"
         )
-    job = replace(arena.scoring.job([([], examples)]), hidden=True)
-    norms = arena.scoring.derive(
+    job = arena.engine.job([arena.pool.layout.request([], examples)], normalize=False, hidden=True)
+    norms = arena.derive(
         job,
         len(job),
         lambda r: gradient_norms(r.logprobs, labels, np.linalg.norm(r.arrays["hidden"], axis=1))[
@@ -94,7 +94,7 @@ def grand(arena: Arena) -> Selection:
 
 
 def max_entropy(arena: Arena) -> Selection:
-    examples, problem = arena.bench.examples, arena.problem
+    examples, problem = arena.pool.examples, arena.problem
 
     def entropies(picked: list[int]) -> np.ndarray:
         logits = arena.logits([examples[i] for i in picked[-problem.shots :]], examples)

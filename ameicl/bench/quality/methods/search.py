@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from ameicl.bench.quality.arena import Arena, Selection
-from ameicl.engine.job import length
-from ameicl.run.experiment import Experiment, planned_tokens, run_experiment
-from ameicl.valuation import paper
+from ameicl.run.experiment import Experiment, Findings
+from ameicl.valuation.methods import Method, find_method
+from ameicl.valuation.paper import Paper
 from ameicl.valuation.sampling import balanced_prompts
 
 
@@ -22,10 +22,11 @@ def random_subset(arena: Arena) -> Selection:
 def best_of_n_prompts(arena: Arena) -> np.ndarray:
     """As many random prompts as the adaptive method's budget pays for on the whole dev set."""
     problem = arena.problem
-    budget = planned_tokens(arena.bench, replace(arena.settings, method="adaptive"))
+    adaptive = Experiment.plan(arena.pool, replace(arena.settings, method="adaptive"))
+    budget, cost = adaptive.planned_tokens, adaptive.pool.cost
     most = 2 + int(1.5 * budget / (problem.prompt_tokens + problem.query_tokens[arena.dev].sum()))
     prompts = balanced_prompts(arena.rng("best-of-n"), problem.by_class(), problem.shots, most)
-    spent = np.cumsum([arena.bench.cost(prompt[None], arena.dev[None]) for prompt in prompts])
+    spent = np.cumsum([cost(prompt[None], arena.dev[None]) for prompt in prompts])
     return prompts[: max(1, int((spent <= budget).sum()))]
 
 
@@ -37,48 +38,36 @@ def best_of_n(arena: Arena) -> Selection:
 
 def many_shot(arena: Arena) -> Selection:
     """The largest multiple of the classes that fits beside the longest test query."""
-    problem, prompter = arena.problem, arena.bench.prompter
-    longest = max(prompter.count(prompter.query(example)) for example in arena.test)
-    context = arena.scoring.engine.info.context - length(prompter.encoder.bos)
-    room = (
-        context
-        - min(longest, context // 2)
-        - arena.scoring.answer_tokens
-        - prompter.turn_tokens
-        - 2
-    )
+    problem, window = arena.problem, arena.pool.window
+    longest = min(max(map(window.body_tokens, arena.test)), arena.engine.info.context // 2)
     most = min(arena.protocol.many_shots, problem.size) // problem.classes * problem.classes
     for shots in range(most, problem.shots, -problem.classes):
         drawn = balanced_prompts(
             arena.rng("many"), problem.by_class(), shots, arena.protocol.prompts
         )
         selection = arena.select(drawn, shots=shots)
-        if max(prompter.count(prompter.prefix(prompt)) for prompt in selection.prompts) <= room:
+        if min(window.room(p, 1, arena.pool.answer_tokens) for p in selection.prompts) >= longest:
             return selection
     return arena.select(arena.draw(), shots=problem.shots)
 
 
-def experiment(arena: Arena, method: str, variant: paper.Settings | None = None) -> Experiment:
-    variant = variant or paper.Settings(subsets=arena.protocol.subsets)
-    settings = replace(arena.settings, method=method)
-    if method == "paper":  # a budget is for the methods that take one; this has its subsets
-        settings = replace(settings, budget=None)
-    done = run_experiment(arena.bench, settings, variant=variant)
-    arena.scoring.usage = done.usage
-    return done
+def method_of(arena: Arena, name: str) -> Method:
+    """One of ameicl's methods, at the size that the protocol gives it."""
+    method = find_method(name)
+    return replace(method, subsets=arena.protocol.subsets) if isinstance(method, Paper) else method
 
 
-def _valued(arena: Arena, method: str) -> Selection:
-    done = experiment(arena, method)
-    values = done.values
+def experiment(arena: Arena, method: Method) -> Findings:
+    # The paper's method has its subsets in place of a budget.
+    settings = replace(arena.settings, budget=None) if isinstance(method, Paper) else arena.settings
+    found = Experiment.plan(arena.pool, settings, method=method).run()
+    arena.scorer.usage = found.usage
+    return found
+
+
+def valued(arena: Arena, name: str) -> Selection:
+    found = experiment(arena, method_of(arena, name))
+    values = found.values
     return arena.select(
-        arena.draw(values.stable_set), values.prompt, eps=values.eps, signal=done.search.signal
+        arena.draw(values.stable_set), values.prompt, eps=values.eps, signal=found.search.signal
     )
-
-
-def published(arena: Arena) -> Selection:
-    return _valued(arena, "paper")
-
-
-def adaptive(arena: Arena) -> Selection:
-    return _valued(arena, "adaptive")

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader
 
-from ameicl.run.result import Result
-from ameicl.report.summary import figure, findings, measure_name
+from ameicl.run.result import Run
+from ameicl.reporting.summary import figure, findings, measure_name
 
 _ERROR_BARS = 80
 _SCATTERED = 2000
 _INK, _GREY = "#1f6feb", "#8b949e"
-_pages = Environment(loader=PackageLoader("ameicl.run"), autoescape=True, trim_blocks=True)
+_pages = Environment(loader=PackageLoader("ameicl.reporting"), autoescape=True, trim_blocks=True)
 
 
 def _svg(draw: Callable[[Any], None], width: float = 4.6, height: float = 3.0) -> str:
@@ -33,30 +33,30 @@ def _svg(draw: Callable[[Any], None], width: float = 4.6, height: float = 3.0) -
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _valued(result: Result) -> list[dict[str, Any]]:
+def _valued(result: Run) -> list[dict[str, Any]]:
     return sorted(
         (row for row in result.rows if row["value"] == row["value"]), key=lambda row: -row["value"]
     )
 
 
-def _charts(result: Result, rows: list[dict[str, Any]]) -> dict[str, str]:
+def _charts(result: Run, rows: list[dict[str, Any]]) -> dict[str, str]:
     value, stderr, clean, robust = (
         np.array([row[name] for row in rows])
         for name in ("value", "stderr", "generalization", "robustness")
     )
-    dev = result.about["dev"]
+    dev = result.record.dev
 
     def some(count: int) -> np.ndarray:
         return np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
 
     def spread(axes: Any) -> None:
         axes.hist(
-            dev["random_prompts"],
+            dev.random_prompts,
             bins=14,
             color=_GREY,
-            label=f"{len(dev['random_prompts'])} random prompts",
+            label=f"{len(dev.random_prompts)} random prompts",
         )
-        axes.axvline(dev["accuracy"], color=_INK, linewidth=2.5, label="chosen prompt")
+        axes.axvline(dev.accuracy, color=_INK, linewidth=2.5, label="chosen prompt")
         axes.set(xlabel="dev accuracy (%)" if result.task.labels else "dev score", ylabel="prompts")
         axes.yaxis.get_major_locator().set_params(integer=True)
         axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
@@ -83,10 +83,10 @@ def _charts(result: Result, rows: list[dict[str, Any]]) -> dict[str, str]:
     )
 
 
-def report(result: Result) -> str:
+def report(result: Run) -> str:
     """The page's HTML."""
     rows = _valued(result)
-    headline = result.about.get("test") or result.about["dev"]
+    headline = result.record.test or result.record.dev
     numbers = ("value", "stderr", "generalization", "robustness")
     table = [
         [
@@ -99,18 +99,18 @@ def report(result: Result) -> str:
         for row in rows
     ]
     return _pages.get_template("report.html").render(
-        about=result.about,
+        record=result.record,
         prompt=result.prompt,
         findings=findings(result),
-        measure=f"{'test' if 'test' in result.about else 'dev'} {measure_name(result)}",
-        chosen=figure(result, headline["accuracy"]),
-        random=figure(result, headline["random"]) if "random" in headline else None,
+        measure=f"{'test' if result.record.test else 'dev'} {measure_name(result)}",
+        chosen=figure(result, headline.accuracy),
+        random=None if headline.random is None else figure(result, headline.random),
         charts=_charts(result, rows),
         table=table,
     )
 
 
-def notebook_view(result: Result) -> str:
+def notebook_view(result: Run) -> str:
     rows = _valued(result)
     ends = rows if len(rows) <= 10 else rows[:5] + rows[-5:]
     return _pages.get_template("notebook.html").render(
