@@ -1,9 +1,6 @@
-"""The device, its fastest dtype, and the process's memory."""
+"""The device, its fastest dtype, and its memory."""
 
-import ctypes
 import mmap
-import os
-import platform
 from typing import Any
 
 import torch
@@ -50,14 +47,12 @@ def spread_over(gpus: int) -> dict[str, Any]:
     return {"device_map": "balanced", "max_memory": free}
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from unmapping each layer's activations, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 512 << 20)
-        libc.mallopt(top_pad, 64 << 20)  # the same, for the heaps of other threads
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS and the CPU's allocator raise a plain RuntimeError."""
+    signs = ("out of memory", "invalid buffer size", "allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    )
 
 
 def set_apart(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -71,12 +66,3 @@ def set_apart(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     pages = mmap.mmap(-1, sum(sizes), access=mmap.ACCESS_COPY)
     parts = torch.frombuffer(pages, dtype=torch.uint8).split(sizes)
     return [p.view(t.dtype).view(t.shape).copy_(t) for p, t in zip(parts, tensors, strict=True)]
-
-
-def bound_kernel_caches() -> None:
-    """oneDNN keeps up to 400 kB for each of the last 1,024 shapes, of which a pass needs about 30.
-
-    It and PyTorch's wrapper read these variables once, when they build their first kernel.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "96")

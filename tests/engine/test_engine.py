@@ -216,6 +216,7 @@ def test_no_queries(tiny_engine):
 _RAGGED_JOBS = """
 import sys, numpy, ameicl
 from support import few_shot
+ameicl.tune_process()
 engine, rng = ameicl.load_engine(sys.argv[1], "hf", "float32"), numpy.random.default_rng(0)
 for count in (60, 240):
     for _ in range(count):

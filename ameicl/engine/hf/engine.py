@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from ameicl.engine import hardware
 from ameicl.engine.base import Engine, ModelInfo
@@ -19,6 +18,7 @@ from ameicl.engine.hf.probe import PROBE_TEXT, Probe, length_limit
 from ameicl.engine.hf.reads import Reads
 from ameicl.engine.hf.trunk import Trunk, upload
 from ameicl.engine.hf.unpacked import UnpackedPath
+from ameicl.engine.hf.weights import load_model
 from ameicl.engine.job import Ids, Job, Readings, unpack
 from ameicl.errors import EngineError, InputError
 from ameicl.kernels import REFERENCE, avx512, avx512_kernels, triton_kernels
@@ -26,23 +26,6 @@ from ameicl.kernels import REFERENCE, avx512, avx512_kernels, triton_kernels
 _CPU_PASS_TOKENS = 1024
 _GPU_PASS_TOKENS = 16384
 _FEWEST_PASS_TOKENS = 64
-
-
-def load_model(checkpoint: Checkpoint, dtype: str, device: str, gpus: int = 1) -> Any:
-    with loading(checkpoint.name):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            checkpoint.name,
-            dtype=hardware.DTYPES[dtype],
-            output_loading_info=True,
-            **(hardware.spread_over(gpus) if gpus > 1 else {}),
-            **checkpoint.options,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{checkpoint.name} lacks weights of a causal model: {missing[0]}")
-    try:
-        return model if gpus > 1 else model.to(device)
-    except torch.OutOfMemoryError:
-        raise EngineError(f"{checkpoint.name} does not fit one device; see --gpus") from None
 
 
 class _NoExactPath(EngineError):
@@ -76,9 +59,6 @@ class HFEngine(Engine):
             len(trunk.head.weight),
         )
         on_cpu = trunk.device.type == "cpu"
-        if on_cpu:
-            hardware.keep_freed_memory()
-            hardware.bound_kernel_caches()
         pass_tokens = pass_tokens or (_CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS)
         self.batch_tokens = 16 * pass_tokens
         self._gram = lru_cache(4)(
@@ -151,7 +131,9 @@ class HFEngine(Engine):
             try:
                 states = path.hidden_states(reads.trie, reads.wanted, job.keep)
                 return reads.read(states, self._trunk.head, self._kernels, self._gram)
-            except (torch.OutOfMemoryError, MemoryError):
+            except (RuntimeError, MemoryError) as error:
+                if not hardware.is_out_of_memory(error):
+                    raise
                 if path.pass_tokens <= _FEWEST_PASS_TOKENS:
                     raise EngineError(f"{self.info.model} ran out of memory") from None
             path.pass_tokens //= 2
