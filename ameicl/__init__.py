@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ameicl.engine.factory import load_engine
     from ameicl.errors import AmeiclError, EngineError, InputError
     from ameicl.integrations.export import export
+    from ameicl.process import tune_process
     from ameicl.run.pipeline import value
     from ameicl.run.predict import predict
     from ameicl.run.report import report
@@ -29,6 +30,7 @@ __all__ = [
     "load_engine",
     "predict",
     "report",
+    "tune_process",
     "value",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "engine.base": ("Engine", "Scores"),
     "engine.factory": ("load_engine",),
     "integrations.export": ("export",),
+    "process": ("tune_process",),
     "run.pipeline": ("value",),
     "run.report": ("report",),
     "run.result": ("Result",),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ameicl.cli import bench, predict, runs, serve
 from ameicl.errors import AmeiclError
+from ameicl.process import tune_process
 
 
 def build_parser() -> ArgumentParser:
@@ -43,4 +44,5 @@ def run(argv: Sequence[str] | None = None) -> int:
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):  # a legacy code page must not end a finished run
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    tune_process()
     sys.exit(run())

@@ -23,13 +23,14 @@ from ameicl.bench.speed.plain import plain_loop
 from ameicl.engine import hardware
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.factory import EngineSpec
-from ameicl.engine.hf.engine import load_model
 from ameicl.engine.hf.packed import PackedPath
 from ameicl.engine.hf.reads import Reads
 from ameicl.engine.hf.trunk import Trunk
+from ameicl.engine.hf.weights import load_model
 from ameicl.engine.job import Job, Readings
 from ameicl.errors import EngineError, InputError
 from ameicl.kernels import REFERENCE
+from ameicl.process import tune_process
 
 PEERS = ("ameicl", "ameicl-strings", "ameicl-unpacked", "plain", "vllm-eager", "vllm-compiled")
 # The plain loop shares nothing between calls, so a sample of them gives its rate.
@@ -43,7 +44,7 @@ _peer: Callable[[Load, Job], Readings]
 
 def _start(name: str, spec: EngineSpec) -> None:
     global _peer
-    hardware.keep_freed_memory()  # for every peer alike
+    tune_process()  # for every peer alike
     if name == "plain":
         model = load_model(spec.checkpoint, spec.dtype, str(spec.device))
         _peer = lambda load, job: plain_loop(model, job)  # noqa: E731
