@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ameicl.errors import AmeiclError, EngineError, InputError
     from ameicl.integrations.export import export
     from ameicl.api import Result, value
+    from ameicl.process import tune_process
     from ameicl.run.predict import predict
     from ameicl.reporting.page import report
     from ameicl.run.settings import Settings
@@ -30,6 +31,7 @@ __all__ = [
     "load_engine",
     "predict",
     "report",
+    "tune_process",
     "value",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "integrations.export": ("export",),
     "api": ("Result", "value"),
     "reporting.page": ("report",),
+    "process": ("tune_process",),
     "run.settings": ("Settings",),
     "run.predict": ("predict",),
     "run.evaluate": ("evaluate",),

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from ameicl.bench.quality.arena import Arena
-from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.base import ModelInfo
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.job import Job, Readings, blank_logprobs
-from ameicl.scoring.scorer import ProgramScorer
-from ameicl.scoring.store import Store
+from ameicl.engine.tokens import TokenEngine
+
 
 class CountingEngine(TokenEngine):
     """Counts a job's tokens and answers with noise, so that a method runs without its model."""
@@ -26,5 +24,3 @@ class CountingEngine(TokenEngine):
         arrays = {"logprobs": blank - self._rng.exponential(size=blank.shape)}
         arrays |= {"direction": np.zeros(blank.shape), "hidden": self._rng.random((len(job), 2))}
         return Readings(arrays, job.necessary_tokens())
-
-

@@ -161,9 +161,9 @@ def compare(arguments: Namespace) -> None:
 def cost(arguments: Namespace) -> None:
     """Calls, tokens and GPU-hours of each method, measured or projected."""
     from ameicl.bench import output
+    from ameicl.bench.counting import CountingEngine
     from ameicl.bench.quality import compare as comparison
     from ameicl.bench.quality.cost import costs
-    from ameicl.bench.counting import CountingEngine
     from ameicl.bench.quality.datasets import load_task
     from ameicl.engine.encoding import Encoder
     from ameicl.scoring.store import Store

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ameicl.cli import bench, predict, runs, serve
 from ameicl.errors import AmeiclError
 from ameicl.version import __version__
+from ameicl.process import tune_process
 
 
 def build_parser() -> ArgumentParser:
@@ -42,4 +43,5 @@ def run(argv: Sequence[str] | None = None) -> int:
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):  # a legacy code page must not end a finished run
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    tune_process()
     sys.exit(run())

@@ -31,8 +31,8 @@ def register(commands: Any) -> None:
 def predict(arguments: Namespace) -> None:
     """Label a file with a run's prompt."""
     from ameicl.run.predict import predict as predicted
-    from ameicl.run.result import Run
     from ameicl.run.reopen import spec_of
+    from ameicl.run.result import Run
 
     result = Run.load(arguments.folder)
     spec = spec_of(result, **options.engine_options(arguments))

@@ -137,10 +137,10 @@ def example(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Test many prompts from a run's stable set: their mean, spread and worst."""
     from ameicl.data.files import write_text
+    from ameicl.reporting.summary import figure
     from ameicl.run.evaluate import evaluate as evaluated
     from ameicl.run.reopen import spec_of
     from ameicl.run.result import Run
-    from ameicl.reporting.summary import figure
 
     result = Run.load(arguments.folder)
     spec = spec_of(result, **options.engine_options(arguments))
@@ -172,8 +172,8 @@ def export(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     """Write DIR/report.html, one self-contained page about a run."""
     from ameicl.data.files import write_text
-    from ameicl.reporting.page import report as page
     from ameicl.data.writers import check_target
+    from ameicl.reporting.page import report as page
     from ameicl.run.folder import set_aside
     from ameicl.run.result import Run
 

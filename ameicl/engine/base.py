@@ -9,13 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from ameicl.engine.job import Readings
 from ameicl.errors import InputError
-
 
 # Characters that are spelled out in full at one time, however large the call to `score`.
 _PART_CHARACTERS = 1 << 26

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.job import Job, Labels, pack, unpack
+from ameicl.engine.tokens import TokenEngine
 from ameicl.errors import InputError
 
 _MARK = "+scores:"

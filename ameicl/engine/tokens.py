@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ameicl.engine.base import Engine, Frame, Generation, Messages, Prefix, Request
+from ameicl.engine.base import Engine, Frame, Generation, Prefix, Request
 from ameicl.engine.chat import ChatTemplate
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.job import Ids, Job, Labels, Readings, length, pack

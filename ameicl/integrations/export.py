@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from ameicl.data.task import Example
-from ameicl.data.template import Template, escape
+from ameicl.data.template import escape
 from ameicl.errors import InputError
 from ameicl.run.result import Run
 

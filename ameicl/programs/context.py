@@ -75,7 +75,9 @@ class ContextWindow:
             )
             text = example.fields[name]
             own = self.engine.count(text)
-            if own <= _FEWEST_TEXT_TOKENS or (name == "options" and self.layout.task.multiple_choice):
+            if own <= _FEWEST_TEXT_TOKENS or (
+                name == "options" and self.layout.task.multiple_choice
+            ):
                 raise InputError(
                     f"row {example.row} needs more than the {tokens} tokens that the context "
                     "window leaves for each example; use fewer shots or a shorter template"

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader
 
-from ameicl.run.result import Run
 from ameicl.reporting.summary import figure, findings, measure_name
+from ameicl.run.result import Run
 
 _ERROR_BARS = 80
 _SCATTERED = 2000

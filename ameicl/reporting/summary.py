@@ -32,7 +32,9 @@ def findings(result: Run) -> list[str]:
     optimistic = "; used to choose the prompt, so optimistic"
     for split, part, remark in (("Test", test, ""), ("Dev", record.dev, optimistic)):
         if part:
-            random = "" if part.random is None else f", random prompts {figure(result, part.random)}"
+            random = (
+                "" if part.random is None else f", random prompts {figure(result, part.random)}"
+            )
             lines.append(
                 f"{split} {name}: {figure(result, part.accuracy)}{random} "
                 f"({part.rows:,} rows{remark})."

@@ -103,7 +103,9 @@ def _test_figures(
         if not (rows := int(chosen.counted.sum())):
             return None
         random = apply_random(pool.scorer, others, written)
-        shifted = offsets and apply(pool.scorer, replace(program, rule=Restricted(offsets)), written)
+        shifted = offsets and apply(
+            pool.scorer, replace(program, rule=Restricted(offsets)), written
+        )
     in_pool = {example.content for example in pool.splits.rows}
     return TestFigures(
         accuracy=chosen.score(objective),

@@ -100,7 +100,10 @@ class Experiment:
 
             stack.enter_context(showing(pool.scorer, "Robustness pass", expected, progress))
             for index, trial in ((index, trials[index]) for index in rows):
-                if left < np.inf and (left := left - pool.scorer.cost(rows[index], False, engine())) < 0:
+                if (
+                    left < np.inf
+                    and (left := left - pool.scorer.cost(rows[index], False, engine())) < 0
+                ):
                     break
                 _, direction = pool.score(trial.prompts, trial.queries, True, engine)
                 trials[index] = replace(trial, direction=direction)

@@ -49,7 +49,11 @@ class Folder:
         for group, now in {} if self.store.is_empty() else identity.items():
             stored = self.store.load(group) or now
             for key in (key for key in now if stored.get(key) != now[key]):
-                shown = "" if key in ("pool", "dev set") else f" ({stored.get(key)!r}, not {now[key]!r})"
+                shown = (
+                    ""
+                    if key in ("pool", "dev set")
+                    else f" ({stored.get(key)!r}, not {now[key]!r})"
+                )
                 advice = "pass --update to build on it, " if key == "pool" else ""
                 raise InputError(
                     f"the folder holds a run with another {key}{shown}; {advice}choose another "

@@ -112,7 +112,9 @@ def _identity(inputs: Inputs, settings: Settings) -> dict[str, dict[str, Any]]:
 
 
 def _without(groups: dict[str, dict[str, Any]], keys: tuple[str, ...]) -> dict[str, dict[str, Any]]:
-    return {name: {k: v for k, v in group.items() if k not in keys} for name, group in groups.items()}
+    return {
+        name: {k: v for k, v in group.items() if k not in keys} for name, group in groups.items()
+    }
 
 
 def _model_identity(info: ModelInfo, store: Store) -> dict[str, Any]:

@@ -82,9 +82,7 @@ def predict(
     if out is not None:
         writers.write(Path(out), overwrite, extended)
     empty = len(examples) - len(written)
-    return Predictions(
-        extended.records, accuracy, used_offsets, shortened, empty, table.skipped
-    )
+    return Predictions(extended.records, accuracy, used_offsets, shortened, empty, table.skipped)
 
 
 def _answers(

@@ -47,7 +47,9 @@ class Run:
             about = json.loads((path / "result.json").read_bytes())
             if about["format"] > FORMAT:
                 raise InputError(f"it has format {about['format']}; upgrade ameicl")
-            run = cls(from_json(Record, about), (path / "prompt.txt").read_bytes().decode(), None, path)
+            run = cls(
+                from_json(Record, about), (path / "prompt.txt").read_bytes().decode(), None, path
+            )
         except (FileNotFoundError, NotADirectoryError) as error:
             unfinished = "; its run is unfinished, and the same command resumes it"
             hint = unfinished if (path / folder.STORE).exists() else ""

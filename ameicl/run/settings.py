@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ameicl.data.splits import Splits
 from ameicl.data.task.answer_key import READINGS
 from ameicl.errors import InputError
 from ameicl.scoring.metrics import METRICS, PYTHON, Metric

@@ -70,7 +70,9 @@ def _outcome(rows: Sequence[Row], queries: Sequence[Example], logits: np.ndarray
     calls = [(program, fitted) for program, some in rows for fitted in some]
     counted = [bool(q.label) and not p.shows(q) for (p, _), q in zip(calls, queries, strict=True)]
     shortened = sum(fitted is not query for (_, fitted), query in zip(calls, queries, strict=True))
-    return Outcome(logits, classes_of(rows[0][0].layout.task, queries), np.array(counted), shortened)
+    return Outcome(
+        logits, classes_of(rows[0][0].layout.task, queries), np.array(counted), shortened
+    )
 
 
 def tokens_for(scorer: ProgramScorer, program: Program, queries: Sequence[Example]) -> float:

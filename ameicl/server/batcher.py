@@ -14,8 +14,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.job import WIDTH, Job, Readings, length, shared_lengths
+from ameicl.engine.tokens import TokenEngine
 from ameicl.errors import AmeiclError, EngineError
 
 log = logging.getLogger("ameicl")

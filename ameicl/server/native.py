@@ -54,7 +54,9 @@ async def score(body: ScoreRequest, request: Request, service: Served) -> JSONRe
 
     def build() -> list[Job]:
         encoder, engine = service.encoder, service.engine
-        turns = [p if isinstance(p, str) else tuple(Turn(**vars(m)) for m in p) for p in body.prefixes]
+        turns = [
+            p if isinstance(p, str) else tuple(Turn(**vars(m)) for m in p) for p in body.prefixes
+        ]
         groups = ([engine.frame(prefix).before for prefix in turns], body.queries, body.labels)
         service.check_texts(text for texts in groups for text in texts)
         prefixes, queries, labels = ([encoder.encode(text) for text in texts] for texts in groups)

@@ -7,9 +7,9 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.job import Ids, Job, Readings, pack
 from ameicl.engine.prefix_map import PrefixMap
+from ameicl.engine.tokens import TokenEngine
 from ameicl.errors import InputError
 from ameicl.server.batcher import Batcher
 from ameicl.server.bodies import SMALL_BODY

@@ -2,11 +2,11 @@
 
 import pandas as pd
 import pytest
+from ameicl.data.prompter import Prompter
 from support import tiny_tokenizer
 
 from ameicl import InputError, Settings
 from ameicl.cli.main import run
-from ameicl.data.prompter import Prompter
 from ameicl.data.table import read_table
 from ameicl.engine.encoding import Encoder
 from ameicl.run.inputs import read_inputs

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from ameicl.data.prompter import Prompter
 from support import SHARED, needs_shared, tiny_tokenizer
 
 from ameicl import InputError, Settings
-from ameicl.data.prompter import Prompter
 from ameicl.engine.encoding import Encoder
 from ameicl.run.inputs import read_inputs
 

@@ -9,11 +9,11 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
+from ameicl.run.answers import generate, load_metric
 from support import example_rows
 
 import ameicl
 from ameicl.cli.main import run
-from ameicl.run.answers import generate, load_metric
 
 HOSTILE = "={x} {{y}} {% z %} </script><img src=x onerror=alert(1)>"
 QUERY = "is {this} {{ kept }}?"

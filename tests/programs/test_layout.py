@@ -1,10 +1,10 @@
 """Examples as the text that a model reads."""
 
+from ameicl.data.prompter import Prompter
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny_tokenizer
 
-from ameicl.data.prompter import Prompter
 from ameicl.data.task import Example, Task
 from ameicl.engine.encoding import Encoder
 

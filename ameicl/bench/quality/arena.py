@@ -144,9 +144,7 @@ class Arena:
     def accuracy(self, selection: Selection, prompt: Prompt, test: Sequence[Example]) -> float:
         counted = ~np.array(list(map(self.program(prompt).shows, test)))
         logits = (selection.classify or self.logits)(prompt, test)
-        return 100 * float(
-            (logits.argmax(axis=1) == classes_of(self.task, test))[counted].mean()
-        )
+        return 100 * float((logits.argmax(axis=1) == classes_of(self.task, test))[counted].mean())
 
     def blank(self, text: str) -> Example:
         """A query with this text in its first field, and nothing in the others."""

@@ -19,9 +19,9 @@ from ameicl.data.task import Example
 from ameicl.engine.base import Engine
 from ameicl.run.evaluate import spread
 from ameicl.run.inputs import Inputs
+from ameicl.run.pipeline import fit_pool
 from ameicl.run.settings import Settings
 from ameicl.scoring.store import Store
-from ameicl.run.pipeline import fit_pool
 
 log = logging.getLogger("ameicl")
 

@@ -9,10 +9,6 @@ import numpy as np
 from ameicl.bench.counting import CountingEngine
 from ameicl.bench.quality import compare
 from ameicl.bench.quality.arena import Arena
-from ameicl.engine.tokens import TokenEngine
-from ameicl.engine.base import ModelInfo
-from ameicl.engine.encoding import Encoder
-from ameicl.engine.job import Job, Readings, blank_logprobs
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
 

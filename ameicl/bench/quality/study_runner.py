@@ -22,9 +22,9 @@ from ameicl.data.table import read_table
 from ameicl.data.task import Example
 from ameicl.engine.job import WIDTH, Job, Labels, length
 from ameicl.errors import InputError
-from ameicl.scoring.apply import rows_of
 from ameicl.run.experiment import Findings
 from ameicl.run.inputs import Inputs
+from ameicl.scoring.apply import rows_of
 from ameicl.valuation import paper
 
 log = logging.getLogger("ameicl")
@@ -105,10 +105,7 @@ def _held_out_error(arena: Arena, done: Findings, variant: paper.Paper) -> float
 
 def _per_example(arena: Arena, done: Findings) -> Iterator[dict[str, Any]]:
     encoder, body = arena.engine.encoder, arena.pool.layout.body
-    texts = [
-        encoder.start(encoder.encode(body(e)))
-        for e in arena.pool.examples
-    ]
+    texts = [encoder.start(encoder.encode(body(e))) for e in arena.pool.examples]
     job = Job([ids[:WIDTH] for ids in texts], [Labels((ids[WIDTH:],)) for ids in texts])
     logprobs = arena.derive(job, len(job), lambda readings: readings.logprobs)[:, 0]
     for example, ids, logprob, value in zip(

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ameicl.bench.counting import CountingEngine
-from ameicl.programs.context import ContextWindow
-from ameicl.programs.layout import Layout, with_defaults
 from ameicl.data.splits import usable
 from ameicl.data.table import Source, read_table
 from ameicl.data.task import infer_task
-from ameicl.engine.checkpoint import context_window
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.job import Job
+from ameicl.programs.context import ContextWindow
+from ameicl.programs.layout import Layout, with_defaults
 from ameicl.run.settings import Settings
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.job import WIDTH, Ids, Job, Readings, blank_logprobs, length, shared_lengths
+from ameicl.engine.tokens import TokenEngine
 
 MOST_TOKEN_IDS = 128  # in one request, in the oldest supported vLLM
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ameicl.engine.tokens import TokenEngine, with_tokenizer
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.environment import restored_environment
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.fingerprint import split_revision
 from ameicl.engine.job import Job, Readings, length, shared_lengths
+from ameicl.engine.tokens import TokenEngine, with_tokenizer
 from ameicl.errors import AmeiclError, EngineError, InputError, first_line, require
 
 ray: Any = require("ray", "ray")
@@ -27,7 +27,7 @@ class _Replica:
         self._spec, self._threads = spec, threads
         self._loaded: TokenEngine | None = None
 
-    def _engine(self) -> Engine:
+    def _engine(self) -> TokenEngine:
         # Not in __init__, whose errors Ray would answer with restarts.
         if self._loaded is None:
             import torch

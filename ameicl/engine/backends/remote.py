@@ -11,11 +11,11 @@ from transformers import PreTrainedTokenizerFast
 from ameicl.engine.backends.connection import Connection
 from ameicl.engine.backends.served_model import open_served_model
 from ameicl.engine.backends.vllm_remote import Card
-from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.base import ModelInfo
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.job import WIDTH, Job, Readings, shared_lengths, unpack
+from ameicl.engine.tokens import TokenEngine
 from ameicl.errors import EngineError, InputError
 
 T = TypeVar("T")
@@ -110,7 +110,7 @@ def _readings(reply: dict[str, Any]) -> Readings:
     return Readings(arrays, reply["computed_tokens"], reply["cached_tokens"])
 
 
-def connect(spec: EngineSpec) -> Engine:
+def connect(spec: EngineSpec) -> TokenEngine:
     """Recognise the server at a URL. The options are `concurrency`, `timeout` and `retries`."""
     with ExitStack() as on_failure:
         connection = on_failure.enter_context(closing(Connection(spec.engine, **spec.options)))

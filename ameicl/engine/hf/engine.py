@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from ameicl.engine import hardware
-from ameicl.engine.tokens import TokenEngine
 from ameicl.engine.base import ModelInfo
 from ameicl.engine.checkpoint import Checkpoint, context_window, loading
 from ameicl.engine.encoding import Encoder
@@ -21,6 +20,7 @@ from ameicl.engine.hf.trunk import Trunk, upload
 from ameicl.engine.hf.unpacked import UnpackedPath
 from ameicl.engine.hf.weights import load_model
 from ameicl.engine.job import Ids, Job, Readings, unpack
+from ameicl.engine.tokens import TokenEngine
 from ameicl.errors import EngineError, InputError
 from ameicl.kernels import REFERENCE, avx512, avx512_kernels, triton_kernels
 

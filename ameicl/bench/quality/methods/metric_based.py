@@ -1,7 +1,6 @@
 """Methods that pick examples by a measure of their own, without the dev set."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 from scipy.special import entr, softmax
@@ -25,9 +24,7 @@ def embeddings(arena: Arena, examples: Sequence[Example]) -> np.ndarray:
         contexts = [ids[: (at + 1) * WIDTH] for ids in texts for at in range(length(ids))]
         starts = np.cumsum([0, *map(length, texts[:-1])])
         job = Job(contexts, [_NO_LABEL] * len(contexts), normalize=False, hidden=True)
-        return arena.derive(
-            job, len(some), lambda r: np.add.reduceat(r.arrays["hidden"], starts)
-        )
+        return arena.derive(job, len(some), lambda r: np.add.reduceat(r.arrays["hidden"], starts))
 
     batches = range(0, len(examples), _TEXTS_AT_ONCE)
     stacked = np.concatenate([sums(examples[at : at + _TEXTS_AT_ONCE]) for at in batches])
