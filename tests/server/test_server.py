@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -176,18 +178,17 @@ def test_concurrent_requests_share_batches_and_fail_alone(client, tiny_engine, l
 
 def test_a_large_request_yields_and_stops_when_its_client_leaves(url, client):
     before = computed(client)
-    with httpx.Client(base_url=url) as other, ThreadPoolExecutor(1) as threads:
-        large = threads.submit(other.post, "/score", json=LARGE, timeout=6)
+    with closing(HTTPConnection(url.removeprefix("http://"))) as other:
+        other.request("POST", "/score", json.dumps(LARGE), {"Content-Type": "application/json"})
         wait_for(lambda: computed(client) > before)
         assert client.post("/score", json=SMALL).status_code == 200
-        assert not large.done()
-        with pytest.raises(httpx.TimeoutException):
-            large.result()
+        assert metric(client, "ameicl_queued_requests") >= 1
     wait_for(lambda: metric(client, "ameicl_queued_requests") == 0, 5)
     client.post("/score", json=SMALL)
     settled = computed(client)
     time.sleep(0.5)
     assert computed(client) == settled
+    assert settled - before < 300 * 300  # each of its calls takes a token at least
 
 
 @pytest.mark.parametrize(
