@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 from ameicl.version import __version__
 
 if TYPE_CHECKING:
+    from ameicl.api import Result, value
     from ameicl.engine.base import Engine, Scores
     from ameicl.engine.factory import load_engine
     from ameicl.errors import AmeiclError, EngineError, InputError
     from ameicl.integrations.export import export
-    from ameicl.api import Result, value
     from ameicl.process import tune_process
-    from ameicl.run.predict import predict
     from ameicl.reporting.page import report
-    from ameicl.run.settings import Settings
     from ameicl.run.evaluate import evaluate
+    from ameicl.run.predict import predict
+    from ameicl.run.settings import Settings
 
 __all__ = [
     "AmeiclError",

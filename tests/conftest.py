@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shutil
 
 import pytest
 import torch
@@ -61,3 +62,16 @@ def tiny_run(tiny_engine, files, tmp_path_factory):
     return ameicl.value(
         *files, engine=tiny_engine, out=tmp_path_factory.mktemp("run"), budget=30_000
     )
+
+
+@pytest.fixture
+def counted(tiny_engine, monkeypatch):
+    """The jobs that reach the model."""
+    jobs, real = [], tiny_engine._run
+    monkeypatch.setattr(tiny_engine, "_run", lambda job: jobs.append(job) or real(job))
+    return jobs
+
+
+@pytest.fixture
+def copy(tiny_run, tmp_path):
+    return shutil.copytree(tiny_run.path, tmp_path / "run")

@@ -124,19 +124,18 @@ def tiny_model(kind, **changes):
 def plain_scores(model, tokenizer, prefixes, queries, labels):
     """One forward pass for each text, tokenised as one string."""
     scores = np.zeros((len(prefixes), len(queries), len(labels)))
-    for p, q, label in np.ndindex(scores.shape):
-        text = prefixes[p] + queries[q]
-        context, whole = (
-            tokenizer(t, split_special_tokens=True)["input_ids"]
-            for t in (text, text + labels[label])
+    for p, q in np.ndindex(scores.shape[:2]):
+        context, *wholes = (
+            tokenizer(prefixes[p] + queries[q] + label, split_special_tokens=True)["input_ids"]
+            for label in ["", *labels]
         )
-        start = len(os.path.commonprefix([context, whole]))
-        logprobs = (
-            model(torch.tensor([whole], device=model.device)).logits[0].float().log_softmax(-1)
-        )
-        scores[p, q, label] = sum(
-            logprobs[at - 1, whole[at]].item() for at in range(start, len(whole))
-        )
+        start = len(os.path.commonprefix([context, *wholes]))
+        for label, whole in enumerate(wholes):
+            logits = model(torch.tensor([whole], device=model.device)).logits[0]
+            logprobs = logits.float().log_softmax(-1)
+            scores[p, q, label] = sum(
+                logprobs[at - 1, whole[at]].item() for at in range(start, len(whole))
+            )
     return scores
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from ameicl.cli import bench, predict, runs, serve
 from ameicl.errors import AmeiclError
-from ameicl.version import __version__
 from ameicl.process import tune_process
+from ameicl.version import __version__
 
 
 def build_parser() -> ArgumentParser:

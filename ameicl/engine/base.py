@@ -151,7 +151,7 @@ class Engine(ABC):
         labels: Sequence[str],
         gold: Sequence[int] | None = None,
     ) -> Iterator[list[Request]]:
-        """Check the arguments of `score`, and yield its calls in order, a bounded part at a time."""
+        """Check the arguments of `score`, and yield its calls in order, in bounded parts."""
         for name, texts in (("queries", queries), ("labels", labels)):
             if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
                 raise InputError(f"{name} must be a list of strings")

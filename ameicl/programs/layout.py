@@ -20,8 +20,8 @@ def with_defaults(task: Task, chat: bool) -> Task:
         instruction = f"Label each message. Reply with one of: {', '.join(task.labels)}."
     else:
         template, instruction = "{text}" if chat else "Input: {text}\nOutput:", ""
-    if task.layout:  # it names each of its fields, so the word before {text} goes
-        template = task.layout + template.partition("{text}")[2]
+    if task.input_template:  # it names each of its fields, so the word before {text} goes
+        template = task.input_template + template.partition("{text}")[2]
     if task.instruction is not None or not chat:
         instruction = task.instruction or ""
     return replace(task, template=task.template or template, instruction=instruction)

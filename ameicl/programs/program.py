@@ -28,7 +28,7 @@ class Program:
     layout: Layout
     demonstrations: Sequence[Example]
     answer_tokens: int  # room for the longest answer
-    rule: Rule = Restricted()  # noqa: RUF009
+    rule: Rule = Restricted()
 
     def shows(self, query: Example) -> bool:
         """Whether the query is one of the demonstrations, either of which may be shortened."""

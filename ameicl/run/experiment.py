@@ -118,6 +118,12 @@ def _replayer(engine: Engine, settings: Settings) -> tuple[EngineSpec | None, li
         spec = engine.spec and engine.spec.for_robustness(engine.info.model)
         if spec is None:
             return None, [_CLEAN_ONLY.format("robustness needs the model's weights here")]
+        if engine.spec.is_remote:  # the server may fill the GPU, and stays on it
+            spec.load().close()
+        else:
+            from ameicl.engine.hf.weights import check_loadable
+
+            check_loadable(spec.checkpoint)
     except AmeiclError as error:
         return None, [_CLEAN_ONLY.format(f"the robustness pass cannot run ({error})")]
     return spec, []

@@ -35,7 +35,7 @@ class History:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "History":
         trials = [Trial(stage, *map(_unpack, arrays)) for stage, *arrays in stored["trials"]]
-        return cls(**stored | {"dev": [Example(**e) for e in stored["dev"]], "trials": trials})
+        return replace(cls(**stored), dev=[Example(**e) for e in stored["dev"]], trials=trials)
 
     def as_json(self) -> dict[str, Any]:
         trials = [
@@ -51,7 +51,7 @@ class History:
 
     def with_corrections(self, rows: Sequence[Example]) -> "History":
         """Without the held-out rows that the pool has since changed, disputed or lost."""
-        labels = defaultdict(set)
+        labels: dict[str, set[str | None]] = defaultdict(set)
         for row in rows:
             labels[row.content] |= {row.label} - {None}
         kept = np.array([labels[row.content] == {row.label} for row in self.dev])

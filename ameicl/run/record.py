@@ -10,9 +10,7 @@ from ameicl.run.settings import Settings
 FORMAT = 1
 
 
-def _optional() -> Any:
-    """A field that is left out of the file while it is None."""
-    return field(default=None, metadata={"optional": True})
+_OPTIONAL = {"optional": True}  # such a field is left out of the file while it is None
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,8 @@ class TestFigures:
     left_out: int
     also_in_pool: int
     shortened: int
-    accuracy_with_offsets: float | None = _optional()
-    random: float | None = _optional()
+    accuracy_with_offsets: float | None = field(default=None, metadata=_OPTIONAL)
+    random: float | None = field(default=None, metadata=_OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Record:
     query_ending: str
     examples: ChosenExamples
     seconds: float
-    test: TestFigures | None = _optional()
+    test: TestFigures | None = field(default=None, metadata=_OPTIONAL)
 
 
 def to_json(value: Any) -> Any:

@@ -20,7 +20,7 @@ def spec_of(run: Run, **changes: Any) -> EngineSpec:
     """The run's own model, revision and dtype, wherever `changes` do not say otherwise."""
     model = run.record.model
     changes = {name: value for name, value in changes.items() if value not in (None, "auto")}
-    own = {"model": model.name, "revision": model.revision, "dtype": model.dtype}
+    own: dict[str, Any] = {"model": model.name, "revision": model.revision, "dtype": model.dtype}
     if changes.get("model", own["model"]) != own["model"]:
         own = {}
     if own.get("dtype") == "server":

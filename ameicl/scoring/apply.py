@@ -63,7 +63,7 @@ def apply_random(
     groups = order[: len(order) // calls * calls].reshape(-1, calls)[: len(programs)]
     fitted = fit_queries(scorer, programs, queries)
     rows: list[Row] = [(programs[n], [fitted[i] for i in group]) for n, group in enumerate(groups)]
-    return _outcome(rows, [queries[i] for i in groups.ravel()], scorer.score(rows)[0])
+    return _outcome(rows, [queries[i] for i in groups.ravel().tolist()], scorer.score(rows)[0])
 
 
 def _outcome(rows: Sequence[Row], queries: Sequence[Example], logits: np.ndarray) -> Outcome:

@@ -82,7 +82,7 @@ def test_score_based_methods_find_planted_examples(arena, method):
 
     arena.on_dev = on_dev
     selection = METHODS[method](arena)
-    planted = set(arena.bench.demonstrations(good))
+    planted = set(arena.demonstrations(good))
     if method in ("oneshot", "condacc"):
         assert set(selection.single) == planted
     else:
@@ -126,7 +126,7 @@ def test_max_entropy_takes_the_least_certain_first(arena):
     arena.logits = lambda prompt, queries: np.outer(
         ~np.isin(np.arange(len(queries)), doubtful), [5, 0, 0]
     )
-    assert set(metric_based.max_entropy(arena).single) == set(arena.bench.demonstrations(doubtful))
+    assert set(metric_based.max_entropy(arena).single) == set(arena.demonstrations(doubtful))
 
 
 def test_globale_counts_predictions_and_pdo_averages_probabilities():
@@ -148,7 +148,7 @@ def test_channel_scores_the_text_under_each_label(arena):
     selection = inference.channel(arena)
     prompt, query = selection.prompts[0], arena.test[0]
     prefix = "".join(f"Label: {each.label}\nText: {each.text}\n" for each in prompt)
-    cues = [f"Label: {label}\nText:" for label in arena.bench.task.labels]
+    cues = [f"Label: {label}\nText:" for label in arena.task.labels]
     expected = plain_scores(
         tiny_model("llama"), tiny_tokenizer(), [prefix], cues, [f" {query.text}"]
     )

@@ -2,13 +2,11 @@
 
 import pandas as pd
 import pytest
-from ameicl.data.prompter import Prompter
-from support import tiny_tokenizer
 
 from ameicl import InputError, Settings
 from ameicl.cli.main import run
 from ameicl.data.table import read_table
-from ameicl.engine.encoding import Encoder
+from ameicl.programs.layout import Layout, with_defaults
 from ameicl.run.inputs import read_inputs
 
 BIRDS = "wren robin finch crow swift heron stork raven egret snipe crane tern".split()  # noqa: SIM905
@@ -29,7 +27,7 @@ def pool(*labels, **columns):
 
 
 def query(splits, chat=False):
-    return Prompter(splits.task, Encoder(tiny_tokenizer()), chat).body(splits.rows[0])
+    return Layout(with_defaults(splits.task, chat), chat, True).body(splits.rows[0])
 
 
 @pytest.mark.parametrize(

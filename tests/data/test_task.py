@@ -4,11 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from ameicl.data.prompter import Prompter
-from support import SHARED, needs_shared, tiny_tokenizer
+from support import SHARED, needs_shared
 
 from ameicl import InputError, Settings
-from ameicl.engine.encoding import Encoder
+from ameicl.programs.layout import Layout, with_defaults
 from ameicl.run.inputs import read_inputs
 
 
@@ -47,8 +46,8 @@ def test_templates_take_several_fields_and_keep_values_as_text():
     splits = read(
         records, template="{{x}} {title}: {Body}\nKind: {label}", instruction="Sort {these}."
     )
-    prompter = Prompter(splits.task, Encoder(tiny_tokenizer()), chat=False)
-    assert prompter.prefix(splits.rows[:1]) == "Sort {these}.\n\n{x} {Body}: {0} 0\nKind: a\n"
+    layout = Layout(with_defaults(splits.task, False), False, False)
+    assert layout.prefix(splits.rows[:1]) == "Sort {these}.\n\n{x} {Body}: {0} 0\nKind: a\n"
     for template, message in (
         ("{Missing}", "no column 'Missing'"),
         ("{Body", "lone"),
@@ -61,9 +60,9 @@ def test_templates_take_several_fields_and_keep_values_as_text():
 def test_texts_that_are_prompts_already_keep_their_wording():
     prompts = [{"input": f"Review: film {n} \nSentiment:", "output": "ab"[n % 2]} for n in range(9)]
     splits = read([{"text": f"bare {n}", "label": "ab"[n % 2]} for n in range(9)], prompts)
-    prompter = Prompter(splits.task, Encoder(tiny_tokenizer()), chat=False)
-    assert prompter.query(splits.dev[0]) == prompts[0]["input"]
-    assert prompter.query(splits.rows[0]) == "Review: bare 0\nSentiment:"
+    layout = Layout(with_defaults(splits.task, False), False, False)
+    assert layout.body(splits.dev[0]) == prompts[0]["input"]
+    assert layout.body(splits.rows[0]) == "Review: bare 0\nSentiment:"
 
 
 @pytest.mark.parametrize(
@@ -88,9 +87,9 @@ def test_options_for_each_row(record):
 @pytest.mark.parametrize("task", ["sst2", "subj", "agnews", "scicite", "boolq"])
 def test_the_public_tasks_keep_their_own_prompts(task):
     splits = read(SHARED / task / "train.jsonl", SHARED / task / "dev.jsonl")
-    prompter = Prompter(splits.task, Encoder(tiny_tokenizer()), chat=False)
+    layout = Layout(with_defaults(splits.task, False), False, False)
     records = [json.loads(line) for line in (SHARED / task / "dev.jsonl").open()]
-    assert list(map(prompter.query, splits.dev)) == [record["input"] for record in records]
+    assert list(map(layout.body, splits.dev)) == [record["input"] for record in records]
     assert list(splits.task.labels) == records[0]["options"]
 
 

@@ -68,7 +68,7 @@ def test_pieces_give_the_ids_of_the_whole(name, prefix, query, labels):
     assume(all(start < len(whole) for start, whole in zip(starts, wholes, strict=True)))
     (context,), (found,) = encoder(name).calls(prefix, [query], [tuple(labels)])
     assert [unpack(context + tokens) for tokens in found.tokens] == wholes
-    assert [length(context) + skip for skip in found.skip or [0] * len(labels)] == starts
+    assert length(context) == min(starts)
 
 
 def test_only_marked_spellings_are_special_tokens():

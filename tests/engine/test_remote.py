@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from ameicl.run.use import spec_of
 from stand_ins import VLLM, Ameicl, listening
 from support import example_rows, few_shot, tiny_model, tiny_tokenizer
 
 import ameicl
 from ameicl.engine.fingerprint import same_revision
 from ameicl.engine.job import Job, Labels, pack
+from ameicl.run.reopen import spec_of
 
 TEXTS = (*few_shot(2, 3), [" billing", " shipping problem"])
 ELSEWHERE = "/models/in/a/container"

@@ -9,11 +9,12 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from ameicl.run.answers import generate, load_metric
 from support import example_rows
 
 import ameicl
 from ameicl.cli.main import run
+from ameicl.engine.base import Request
+from ameicl.scoring.metrics import load_metric
 
 HOSTILE = "={x} {{y}} {% z %} </script><img src=x onerror=alert(1)>"
 QUERY = "is {this} {{ kept }}?"
@@ -189,8 +190,8 @@ def test_lm_eval_gives_the_runs_own_metric(metric, tiny_engine, harness):
     found = free_text_run(tiny_engine, metric)
     texts = [f"night {n}" for n in range(6)]
     prompts = (ameicl.export(found, "text").format(text=text) for text in texts)
-    contexts = [tiny_engine.encoder.start(tiny_engine.encoder.encode(p)) for p in prompts]
-    written, _ = generate(tiny_engine, contexts, found.about["answer_tokens"], "\n")
+    request = Request("", list(prompts), [(" ?",)] * len(texts))
+    written = tiny_engine.generate([request], found.about["answer_tokens"]).texts
     # A random model is never right, so the references are made from what it writes.
     answers = [f"{w} and so on" if n % 2 else w.replace(" ", "  ") for n, w in enumerate(written)]
     answers = [answer.strip() or "nothing" for answer in answers]

@@ -25,19 +25,6 @@ from ameicl.scoring import progress
 BUDGET = 30_000
 
 
-@pytest.fixture
-def counted(tiny_engine, monkeypatch):
-    """The jobs that reach the model."""
-    jobs, real = [], tiny_engine._run
-    monkeypatch.setattr(tiny_engine, "_run", lambda job: jobs.append(job) or real(job))
-    return jobs
-
-
-@pytest.fixture
-def copy(tiny_run, tmp_path):
-    return shutil.copytree(tiny_run.path, tmp_path / "run")
-
-
 def stored_rows(folder):
     try:
         with closing(sqlite3.connect(f"file:{folder}/scores.sqlite?mode=ro", uri=True)) as database:
@@ -111,7 +98,7 @@ def test_changing_eps_or_lambda_needs_no_model_call(copy, files, tiny_run, tiny_
         ({"seed": 1}, "another seed"),
         ({"template": "{text} ->"}, "another template"),
         ({"dtype": "bfloat16"}, "another dtype"),
-        ({"model": GPT2}, "another model"),
+        pytest.param({"model": GPT2}, "another model", marks=pytest.mark.slow),
         ({"budget": 40_000}, "another budget"),
         ({"pool": example_rows()[1:]}, "another pool; pass --update"),
         ({"dev": example_rows("test")}, "another dev set"),
@@ -143,6 +130,7 @@ def test_a_refused_budget_does_not_claim_the_folder(files, tiny_engine, tmp_path
     assert ameicl.value(*files, engine=tiny_engine, out=tmp_path, budget=least).tokens <= least
 
 
+@pytest.mark.slow
 def test_interrupted_runs_resume_to_the_same_result(files, tiny_folder, tiny_engine, tmp_path):
     out = tmp_path / "run"
     command = [
@@ -277,10 +265,20 @@ def test_free_text_answers(tiny_engine, metric):
         )
     elif callable(metric):
         assert result.about["test"]["accuracy"] == pytest.approx(-written.str.len().mean())
-    else:
-        assert 0 <= result.about["test"]["accuracy"] <= 100
+    else:  # references that are half right, since a random model's answers never are
+        right = [
+            {"input": r["input"], "output": w or "-"}
+            for r, w in zip(rows[24:], written, strict=True)
+        ]
+        wrong = [{"input": r["input"], "output": "zebra"} for r in rows[24:]]
+        scores = [
+            ameicl.evaluate(result, t, tiny_engine, 1)["chosen"] for t in (right, right + wrong)
+        ]
+        assert scores[0] > 50
+        assert scores[1] == pytest.approx(scores[0] / 2)
 
 
+@pytest.mark.slow
 def test_a_chat_model_gets_its_own_template(monkeypatch):
     engine = ameicl.load_engine(f"{SMOL}-Instruct", "hf")
     jobs, real = [], engine._run
@@ -369,6 +367,7 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize(
     "stored", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name
 )
+@pytest.mark.slow
 def test_every_stored_format_opens(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     result = ameicl.Result.load(folder)

@@ -23,6 +23,7 @@ from ameicl.engine.checkpoint import loading
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.hf.engine import HFEngine
 from ameicl.engine.job import Job, Labels, Readings, pack
+from ameicl.engine.tokens import with_tokenizer
 from ameicl.errors import EngineError, InputError
 from ameicl.kernels import REFERENCE, triton_kernels
 from ameicl.kernels.head import HeadWeights, Perturbation
@@ -127,7 +128,7 @@ def _engines(
         with EngineSpec(
             folder, "vllm", dtype, options={"gpu_memory_utilization": 0.6}
         ).load() as vllm:
-            yield measure("vllm", vllm.run, prompts)
+            yield measure("vllm", with_tokenizer(vllm, "this benchmark").run, prompts)
 
 
 def _heads(shape: str, device: str, dtype: torch.dtype) -> Iterator[dict[str, Any]]:

@@ -28,6 +28,7 @@ from ameicl.engine.hf.reads import Reads
 from ameicl.engine.hf.trunk import Trunk
 from ameicl.engine.hf.weights import load_model
 from ameicl.engine.job import Job, Readings
+from ameicl.engine.tokens import with_tokenizer
 from ameicl.errors import EngineError, InputError
 from ameicl.kernels import REFERENCE
 from ameicl.process import tune_process
@@ -54,9 +55,8 @@ def _start(name: str, spec: EngineSpec) -> None:
         options = {"enforce_eager": name == "vllm-eager", "hf_overrides": {}}
         if spec.device == "cuda":
             options["gpu_memory_utilization"] = 0.25  # the peers share the GPU
-    engine = replace(
-        spec, engine="vllm" if name.startswith("vllm") else "hf", options=options
-    ).load()
+    spec = replace(spec, engine="vllm" if name.startswith("vllm") else "hf", options=options)
+    engine = with_tokenizer(spec.load(), "this benchmark")
 
     def run(load: Load, job: Job) -> Readings:
         if name != "ameicl-strings":

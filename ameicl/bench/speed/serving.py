@@ -13,6 +13,7 @@ from ameicl.bench.measure import timed
 from ameicl.bench.speed.loads import Loads
 from ameicl.engine.backends.connection import Connection
 from ameicl.engine.job import Job, unpack
+from ameicl.engine.tokens import with_tokenizer
 from ameicl.errors import EngineError
 
 _PREFIXES = 8
@@ -44,7 +45,8 @@ def serving(
     """ameicl and vLLM both answer /generative_scoring, so both get the very same requests."""
     rates: dict[str, list[float]] = {}
     latencies: dict[str, list[float]] = {}
-    with loads.spec.opened() as engine, ExitStack() as stack:
+    with loads.spec.opened() as opened, ExitStack() as stack:
+        engine = with_tokenizer(opened, "this benchmark")
         connections = {
             url: [stack.enter_context(closing(Connection(url))) for _ in range(clients)]
             for url in urls

@@ -68,7 +68,7 @@ def find_text_column(table: Table, name: str | None, label_column: str | None) -
     )
 
 
-def input_layout(table: Table, text: str, taken: Collection[str], options: bool) -> str | None:
+def input_template(table: Table, text: str, taken: Collection[str], options: bool) -> str | None:
     """A template for an input that spans several columns, such as a passage and its question.
 
     Running text under any other name may be a note that gives the answer away, so the user decides.

@@ -48,13 +48,13 @@ class Task:
     text_column: str | None = None
     label_column: str | None = None
     label_words: dict[str, str] = field(default_factory=dict)  # a file's label -> the prompt's
-    layout: str | None = None  # an input of several columns, for the default template to build on
+    input_template: str | None = None  # several input columns, for the default template
     answer_as: str | None = None  # how the pool's answers name their options
 
     @cached_property
     def _template(self) -> Template:
         options = "{options}" if self.multiple_choice else ""
-        return Template(self.template or (self.layout or "{text}") + options)
+        return Template(self.template or (self.input_template or "{text}") + options)
 
     @cached_property
     def index(self) -> dict[str, int]:

@@ -8,7 +8,12 @@ from typing import Any
 from ameicl.data.table import Table, cell_text, fold
 from ameicl.data.task.annotations import annotated
 from ameicl.data.task.answer_key import READINGS, AnswerKey
-from ameicl.data.task.columns import LABEL_NAMES, find_label_column, find_text_column, input_layout
+from ameicl.data.task.columns import (
+    LABEL_NAMES,
+    find_label_column,
+    find_text_column,
+    input_template,
+)
 from ameicl.data.task.examples import Task, answer_key
 from ameicl.data.task.labels import (
     MOST_CLASSES,
@@ -148,21 +153,21 @@ def _with_options(task: Task, choices: OptionColumns, answer_as: str | None) -> 
 
 
 def _with_text(task: Task, tables: Sequence[Table], option_columns: list[str]) -> Task:
-    """The task with its text column, and the template or layout that its texts call for."""
+    """The task with its text column, and the template that its texts call for."""
     if task.template and "text" not in Template(task.template).fields:
         return task
     pool, label = tables[0], task.label_column
     text = find_text_column(pool, task.text_column, label)
     if text == label:
         raise InputError(f"the column {label!r} cannot be both the text and the label")
-    template, layout = task.template, None
+    template, columns = task.template, None
     if not template and not task.text_column:
         taken = [*option_columns, find_label_column(pool, label) or ""]
-        layout = input_layout(pool, text, taken, task.multiple_choice)
-    if not (template or layout or task.multiple_choice):
+        columns = input_template(pool, text, taken, task.multiple_choice)
+    if not (template or columns or task.multiple_choice):
         found = (_own_template(table, text, label) for table in tables)
         template = next((each.source for each in found if each), None)
-    return replace(task, template=template, layout=layout, text_column=text)
+    return replace(task, template=template, input_template=columns, text_column=text)
 
 
 def _own_template(table: Table, text_column: str, label_column: str | None) -> Template | None:

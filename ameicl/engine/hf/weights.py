@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
+from transformers.quantizers import AutoHfQuantizer
 
 from ameicl.engine import hardware
 from ameicl.engine.checkpoint import ADAPTER_CONFIG, Checkpoint, loading
@@ -32,6 +34,19 @@ def load_model(checkpoint: Checkpoint, dtype: str, device: str, gpus: int = 1) -
         if "disk" in getattr(model, "hf_device_map", {}).values():
             raise EngineError(f"{name} does not fit in the free memory of {gpus} GPUs")
         return model if gpus > 1 else model.to(device)
+
+
+def check_loadable(checkpoint: Checkpoint) -> None:
+    """Raise what `load_model` would for an unknown class or a missing package, using no memory."""
+    if checkpoint.base:
+        require("peft", "lora")
+        return check_loadable(checkpoint.base)
+    with loading(checkpoint.name), torch.device("meta"):
+        if quantization := getattr(checkpoint.config, "quantization_config", None):
+            quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=True)
+            quantizer.validate_environment(device_map=None, weights_only=True)
+        trusted = checkpoint.options["trust_remote_code"]
+        _auto_class(checkpoint.config).from_config(checkpoint.config, trust_remote_code=trusted)
 
 
 def _auto_class(config: Any) -> Any:
