@@ -66,7 +66,7 @@ class EngineSpec:
 
         It refuses to load if they do not score as a vLLM server's did.
         """
-        from ameicl.engine.checkpoint import has_local_weights
+        from ameicl.engine.checkpoint import has_local_weights, same_weights
 
         spec = replace(self, model=model, engine="hf", options={}, local_copy=None)
         if not self.is_remote:
@@ -75,7 +75,7 @@ class EngineSpec:
         if not has_local_weights(model, revision):
             return None
         if revision and not served and Path(model).is_dir():  # may be another machine's path too
-            return spec if spec.checkpoint.revision == revision else None
+            return spec if same_weights(spec.checkpoint.info(self.dtype), revision) else None
         return spec
 
     def opened(self) -> Engine:

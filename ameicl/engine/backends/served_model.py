@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from ameicl.engine.backends.connection import Connection
 from ameicl.engine.backends.vllm_remote import Card, VLLMServerEngine
-from ameicl.engine.checkpoint import Checkpoint, loading
+from ameicl.engine.checkpoint import ADAPTER_CONFIG, Checkpoint, loading
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.fingerprint import OtherWeights, split_revision
@@ -73,7 +73,7 @@ def _fits_in_memory(checkpoint: Checkpoint) -> bool:
 
 
 def _is_adapter(name: str) -> bool:
-    return (Path(name) / "adapter_config.json").exists()
+    return (Path(name) / ADAPTER_CONFIG).exists()
 
 
 def _first_checkpoint(

@@ -32,7 +32,8 @@ _ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "4",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
-_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # so vLLM refuses it
+# vLLM refuses float16 for these.
+_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4")
 _EXIT_SECONDS = 10
 
 
@@ -54,6 +55,8 @@ def load(spec: EngineSpec) -> "VLLMEngine":
         raise Unsupported(
             f"vLLM runs on {device} here, not {spec.device}; CUDA_VISIBLE_DEVICES chooses a GPU"
         )
+    if spec.checkpoint.base:
+        raise Unsupported(f"{spec.model} is an adapter; choose the engine hf, or a vLLM server")
     dtype = hardware.resolve_dtype(spec.dtype, device)
     if dtype == "float16" and spec.checkpoint.config.model_type in _OVERFLOW_IN_FLOAT16:
         if spec.dtype != "auto":

@@ -128,7 +128,7 @@ class VLLMServerEngine(NextTokenEngine):
         queried, hits = (now - then for now, then in zip(self._counts(), before, strict=True))
         self._check_unchanged()
         if self._prompts == prompts:  # nothing was refused, so the queue may have room for more
-            self._prompts = min(prompts + prompts // 4 + 1, _PROMPTS_PER_REQUEST)
+            self._prompts = min(2 * prompts, _PROMPTS_PER_REQUEST)
         # The counters cover all of the server's clients, so they are ours only if they add up.
         alone = queried == sum(length(ids) for ids, _ in requests)
         return Answers(logprobs, hits if alone else self._expected_hits(requests))
@@ -156,15 +156,17 @@ class VLLMServerEngine(NextTokenEngine):
     def _fit(self, batch: list[Request]) -> list[dict[int, float]]:
         """Send a batch in parts that the server's queue has room for."""
         logprobs: list[dict[int, float]] = []
-        while part := batch[len(logprobs) : len(logprobs) + self._prompts]:
+        while (done := len(logprobs)) < len(batch):
+            size = self._prompts
             try:
-                with self._turns if self._prompts == 1 else nullcontext():
-                    logprobs += self._complete(part)
+                # Single prompts take turns, so that none uses up its retries behind the others.
+                with self._turns if size == 1 else nullcontext():
+                    logprobs += self._complete(batch[done : done + size], divisible=size > 1)
             except Overloaded:
-                self._prompts = max(1, min(self._prompts, len(part) // 2))
+                self._prompts = min(self._prompts, size // 2)
         return logprobs
 
-    def _complete(self, part: list[Request]) -> list[dict[int, float]]:
+    def _complete(self, part: list[Request], divisible: bool) -> list[dict[int, float]]:
         def parse(reply: dict[str, Any]) -> list[dict[int, float]]:
             settings = reply.get("system_fingerprint")
             self._settings.add(
@@ -185,7 +187,7 @@ class VLLMServerEngine(NextTokenEngine):
             "return_tokens_as_token_ids": True,
             **_NO_SAMPLING,
         }
-        return self._connection.read("/v1/completions", parse, body, divisible=self._prompts > 1)
+        return self._connection.read("/v1/completions", parse, body, divisible=divisible)
 
     def close(self) -> None:
         self._connection.close()

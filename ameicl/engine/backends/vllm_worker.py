@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 from typing import Any
 
 from ameicl.engine.backends.next_token import Answers, Request
@@ -49,11 +48,12 @@ class Worker:
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
+    calls, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what vLLM prints must not mix with the replies
     worker = None
-    while sys.stdin.buffer.peek(1):
-        method, argument = pickle.load(sys.stdin.buffer)
+    reply: tuple[Any, str | None]
+    while calls.peek(1):
+        method, argument = pickle.load(calls)
         try:
             worker = worker or Worker()
             reply = getattr(worker, method)(argument), None
