@@ -27,15 +27,11 @@ def from_object(source: Any) -> Contents:
     kind = type(source)  # a DataFrame's columns pass for attributes of the object
     if hasattr(kind, "with_format"):
         return _dataset(source)
-    if hasattr(kind, "to_dicts"):
-        return _polars(source)
+    if hasattr(kind, "to_dicts"):  # Polars
+        return Contents(source.to_dicts())
     if hasattr(kind, "iloc") and hasattr(kind, "columns"):
         return _pandas(source)
     return Contents(list(limits.bounded(source)))
-
-
-def _polars(frame: Any) -> Contents:
-    return Contents(frame.to_dicts())
 
 
 def _pandas(frame: Any) -> Contents:
@@ -106,9 +102,6 @@ def from_parquet(path: Path) -> Contents:
     table = source.to_table()
     about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
     features = about.get("info", {}).get("features", {})
-    names = {
-        k: f.get("feature", f).get("names")
-        for k, f in features.items()
-        if isinstance(f, dict) and isinstance(f.get("feature", f), dict)
-    }
+    features = {k: f.get("feature", f) for k, f in features.items() if isinstance(f, dict)}
+    names = {k: f.get("names") for k, f in features.items() if isinstance(f, dict)}
     return Contents(_with_class_names(table.to_pylist(), names), arrow=table)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from ameicl.data.cells import cell_text, fold
@@ -19,10 +20,11 @@ _USUAL_NAME = re.compile(
     r"|sentiment|topic|title|subject|ticket|options|choices|prediction"
 )
 _TOTAL = re.compile(
-    r"((\S+ )?(sub-?)?totals?( \w+)?|sum|count|average|summe|gesamt\w*|totaal|totale)[:\s\d.,()]*",
+    r"(?=.{3,40}$)((\S+ )?(sub-?)?totals?( \w+)?|sum|count|average|summe|gesamt\w*|totaal|totale)"
+    r"[:\s\d.,()]*",
     re.IGNORECASE,
 )
-_NUMBER = re.compile(r"[-+(]?[$€£]?\s*\d[\d\s.,]*[%€)]?|=.*")
+_NUMBER = re.compile(r"[-+(]?[$€£]?\s*\d[\d\s.,]*([%€)]|rows|records|items)?|=.*")
 # What a failed formula shows, in English, German, French and Spanish spreadsheets.
 _ERRORS = frozenset(
     f"#{name}"
@@ -83,8 +85,10 @@ class _Columns:
         return Counter(row[column] for row in self._rows if len(row) > column and row[column])
 
     def is_header(self, row: list[str]) -> bool:
+        if (row[-1] and row[-1].casefold() != self._header[-1]) and len(row) > 1:
+            return False
         # Files joined end to end keep their byte order marks.
-        return _filled(row) == len(self._header) and self._header == [
+        return self._header == [
             cell.casefold().removeprefix("\ufeff").strip('"') for cell in row if cell
         ]
 
@@ -102,7 +106,7 @@ class _Columns:
 
 def _header_row(texts: list[list[str]], expected: Collection[str]) -> int:
     """The first row as wide as the table, unless a row soon after is plainly the header."""
-    sample = [at for at, row in enumerate(texts) if any(row)][:SAMPLE_ROWS]
+    sample = list(islice((at for at, row in enumerate(texts) if any(row)), SAMPLE_ROWS))
     counts = [_filled(texts[at]) for at in sample]
     usual = Counter(counts).most_common(1)[0][0]
     # Most rows may be unlabelled, and then fill fewer cells than the header.
@@ -121,6 +125,9 @@ def _header_row(texts: list[list[str]], expected: Collection[str]) -> int:
         numbers = any(map(_NUMBER.fullmatch, row))
         return named and not numbers and not _Columns(row, texts[at + 1 :]).recurring(row)
 
+    def heads_classes(at: int) -> bool:
+        return any(map(_Columns(texts[at], texts[at + 1 :]).is_categorical, range(len(texts[at]))))
+
     top = sample[:MOST_ABOVE]
     wide = [at for at in top if width(at) >= least or (usual == 1 and names(at))]
     if not wide:
@@ -130,11 +137,11 @@ def _header_row(texts: list[list[str]], expected: Collection[str]) -> int:
     if best != first and (names(best) > 1 or width(best) > width(first)) and stands_alone(best):
         return best
     for at in wide[:-1]:
-        # Without known names, a title shows itself by a date, a number or a colon.
+        # Without known names, a title shows itself by a date, a number, a colon or a gap below.
         if any(is_name(cell, expected) for cell in texts[at][1:]):
             break
-        if not re.search(r"\b\d{2,}\b|:( |$)", " ".join(texts[at])):
-            return at if at == first or stands_alone(at) else first
+        if any(texts[at + 1]) and not re.search(r"\b\d{2,}\b|:( |$)", " ".join(texts[at])):
+            return at if at > first and stands_alone(at) and heads_classes(at) else first
     return first
 
 
@@ -158,11 +165,11 @@ def _check_header(header: list[str], columns: _Columns, expected: Collection[str
 
 
 def _is_total(row: list[str], columns: _Columns, is_last: bool) -> bool:
-    if not is_last and not any(len(cell) < 40 and _TOTAL.fullmatch(cell) for cell in row):
+    if not is_last and not any(map(_TOTAL.fullmatch, row)):
         return False
     cells = [(column, cell) for column, cell in enumerate(row) if cell]
     words = [(column, cell) for column, cell in cells if not _NUMBER.fullmatch(cell)]
-    if any(columns.is_class(*each) for each in cells if each in words):
+    if any(columns.is_class(*each) for each in words):
         return False
 
     def is_out_of_place(column: int, cell: str) -> bool:
@@ -205,12 +212,16 @@ def _not_data(rows: list[list[str]], columns: _Columns) -> dict[int, str]:
     last = max((at for at, row in enumerate(rows) if any(row)), default=-1)
     kinds = dict.fromkeys(_footer(rows, columns, last), "footer")
     for at, row in enumerate(rows):
-        if at > last:
-            kinds[at] = ""  # the empty rows that end a sheet are not worth a count
-        elif columns.is_header(row):
+        if not any(row):
+            continue
+        if columns.is_header(row):
             kinds[at] = "repeated header"
         elif _is_total(row, columns, at == last):
             kinds[at] = "total"
+    for at in reversed(range(len(rows))):
+        if any(rows[at]) and at not in kinds:
+            break
+        kinds.setdefault(at, "")  # the empty rows after the data are not worth a count
     return kinds
 
 

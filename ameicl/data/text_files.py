@@ -27,8 +27,13 @@ def read(path: Path, encoding: str | None, expected: Collection[str]) -> Content
     suffix = path.suffix.lower()
     limits.check_lines(path, quoted="json" not in suffix)
     text = _decode(path.read_bytes(), encoding)
+    if text.startswith("```") and text.rstrip().endswith("\n```"):  # pasted from Markdown
+        text = text.partition("\n")[2].rstrip().removesuffix("```")
     if "json" in suffix:
-        return _json(text)
+        try:
+            return _json(text)
+        except json.JSONDecodeError as error:
+            raise InputError(f"it is not valid JSON: {error}") from None
     if suffix == ".txt" and not _is_table(text, expected):
         return _plain_lines(text, expected)
     rows = _delimited(text, suffix)
@@ -67,11 +72,13 @@ def _lines(text: str) -> Iterator[str]:
 
 def _parse(text: str, separator: str, **dialect: Any) -> Iterator[list[str]]:
     reader = csv.reader(_lines(text), delimiter=separator, **dialect)
-    start = 1
+    start, after_gap = 1, False
     try:
         for row in limits.bounded(reader, header=True):
-            yield [] if len(row) == 1 and row[0].isspace() else row
-            start = reader.line_num + 1
+            is_gap = not row or (len(row) == 1 and row[0].isspace())
+            if not (is_gap and after_gap):
+                yield [] if is_gap else row
+            start, after_gap = reader.line_num + 1, is_gap
     except csv.Error as error:
         raise InputError(
             f"the record on line {start} has a stray quotation mark ({error})"
@@ -142,7 +149,11 @@ def _is_table(text: str, expected: Collection[str]) -> bool:
     if separator == "\t":
         return _evenness(rows) > 0.5
     # In a sentence, a space follows the comma.
-    return _evenness(rows) > 0.9 and f"{separator} " not in next(_lines(text.lstrip()))
+    return (
+        len(rows) > 2
+        and _evenness(rows) > 0.9
+        and f"{separator} " not in next(_lines(text.lstrip()))
+    )
 
 
 def _plain_lines(text: str, expected: Collection[str]) -> Contents:

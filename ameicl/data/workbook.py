@@ -15,9 +15,10 @@ from ameicl.errors import InputError
 
 SUFFIXES = (".xlsx", ".xlsm")
 UNWRITABLE = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-MOST_TEXT = 32_767
+_MOST_TEXT = 32_767
 _MOST_SHEET_ROWS = 1 << 20
 _MOST_DIGITS = 15
+_NOTES = re.compile(r"read ?me|instructions|about|info|legend|guidelines", re.IGNORECASE)
 _MERGED = re.compile(rb"<(?:\w+:)?mergeCell ref=.([A-Z]+\d+:[A-Z]+\d+)")
 _NO_RESULT = re.compile(rb"</f>(?:<v ?/>|<v></v>)?</c>")
 
@@ -34,6 +35,7 @@ def read(path: Path, name: str | None, expected: Collection[str]) -> Contents:
             if name == sheet.title or (name is None and sheet.sheet_state == "visible")
         ]
         tables = [sheet for sheet in sheets if _holds_rows(sheet)]
+        tables = [sheet for sheet in tables if not _NOTES.fullmatch(sheet.title)] or tables
         if len(tables) != 1 and (tables or name):
             raise InputError(
                 f"name one of its sheets, as {path.name}#SHEET: {', '.join(book.sheetnames)}"
@@ -60,10 +62,11 @@ def sheet_names(path: Path) -> list[str]:
     """Empty if the file is no workbook."""
     import openpyxl
 
-    if not zipfile.is_zipfile(path):
-        return []
     with path.open("rb") as file:
-        return list(openpyxl.load_workbook(file, read_only=True).sheetnames)
+        try:
+            return list(openpyxl.load_workbook(file, read_only=True).sheetnames)
+        except (zipfile.BadZipFile, KeyError):
+            return []
 
 
 def _pieces(source: IO[bytes]) -> Iterator[bytes]:
@@ -86,7 +89,8 @@ def _check_size(path: Path) -> None:
                     for piece in _pieces(source):
                         rows += piece.count(b"</row>")
                         cells += piece.count(b"</c>")
-                        limits.check_shape(rows, cells=cells, header=True)
+                        limits.check_shape(rows, header=True)
+                        limits.check(cells, limits.MOST_SHEET_CELLS, "cells in a sheet")
 
 
 def _typed(cell: Any) -> Any:
@@ -164,9 +168,9 @@ def to_bytes(rows: Grid) -> bytes:
         )
     for number, row in enumerate(rows, -1):
         for name, value in zip(rows[0], row, strict=True):
-            if isinstance(value, str) and (len(value) > MOST_TEXT or UNWRITABLE.search(value)):
+            if isinstance(value, str) and (len(value) > _MOST_TEXT or UNWRITABLE.search(value)):
                 bad = UNWRITABLE.search(value)
-                what = f"the character {bad[0]!a}" if bad else f"over {MOST_TEXT:,} characters"
+                what = f"the character {bad[0]!a}" if bad else f"over {_MOST_TEXT:,} characters"
                 place = f"row {number} of {name!r}" if number >= 0 else "the header"
                 raise InputError(f"{place} has {what}, which a worksheet cannot hold")
     book = Workbook(write_only=True)

@@ -59,6 +59,7 @@ SAVED = {
     "blank lines.csv": delimited(end="\r\n\r\n").encode(),
     "header.csv": delimited(header=(" Text", "LABEL ")).encode(),
     "own names.csv": delimited(header=("Ticket", "Team")).encode(),
+    "fenced.csv": f"```csv\n{delimited()}```\n".encode(),
     "lines.jsonl": (LINES + "\n\n").encode("utf-8-sig"),
     "lines.json": LINES.encode(),
     "list.json": json.dumps(RECORDS, indent=2).encode(),
@@ -81,6 +82,8 @@ def test_spreadsheets(tmp_path):
         book.active.append(row)
     book.active["B7"].data_type = "s"
     book.active["C5"].value, book.active["C5"].number_format = 7, "000"
+    notes = book.create_sheet("Read me", 0)
+    notes["A1"], notes["A2"] = "Label each ticket.", "Ask if unsure."
     book.save(path := tmp_path / "book.xlsx")
     assert pairs(path) == ROWS
     for row in (("a", "b"), (1, 2)):
@@ -196,6 +199,7 @@ UNTIDY = {
     "footer": ([HEADER, *CLEAN, (), ("Exported by", "the help desk")], {"footer": 1}),
     "title": ([("Late orders", "Spring"), HEADER, *CLEAN], {"title": 1}),
     "own names": ([("Stand:", "Mai 2024"), ("Anliegen", "Gruppe"), *CLEAN], {"title": 1}),
+    "gap": ([("Kundendienst", "Mai"), (), ("Anliegen", "Gruppe"), *CLEAN], {"title": 1}),
     "joined": ([HEADER, *CLEAN[:5], ("Text", "Label"), *CLEAN[5:]], {"repeated header": 1}),
     "notes": ([(*HEADER, None, "Ask first"), (*CLEAN[0], None, None, "ok?"), *CLEAN[1:]], {}),
 }
@@ -219,7 +223,7 @@ def save(path, rows):
 def test_rows_that_are_not_data_are_counted(kind, suffix, tmp_path):
     rows, skipped = UNTIDY[kind]
     table = read_table(save(tmp_path / f"a.{suffix}", rows), "pool")
-    assert [tuple(r.values()) for r in table.records if any(r.values())] == CLEAN
+    assert [tuple(r.values()) for r in table.records] == CLEAN
     assert table.skipped == skipped
 
 
