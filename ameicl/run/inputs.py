@@ -27,11 +27,12 @@ def read_inputs(
     held_out: list[Example] | None = None,
 ) -> Inputs:
     """`held_out` is the dev set of an earlier version of this pool, which an update must keep."""
+    named = [settings.text_column, settings.label_column]
     tables = [
-        read_table(pool, "pool", settings.encoding),
-        *([] if dev is None else [read_table(dev, "dev", settings.encoding)]),
+        read_table(pool, "pool", settings.encoding, named),
+        *([] if dev is None else [read_table(dev, "dev", settings.encoding, named)]),
     ]
-    test_table = None if test is None else read_table(test, "test", settings.encoding)
+    test_table = None if test is None else read_table(test, "test", settings.encoding, named)
     try:
         task = infer_task(
             tables,
