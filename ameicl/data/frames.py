@@ -15,16 +15,16 @@ _USUAL_SPLITS = {"pool": "train", "dev": "validation"}
 
 
 def from_object(source: Any) -> Contents:
-    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+    kind = type(source)  # a DataFrame's columns pass for attributes of the object
+    if issubclass(kind, Mapping) or not issubclass(kind, Iterable):
         splits = hasattr(source, "with_format")
         raise InputError(
             f"choose one of its splits: {', '.join(map(str, source))}"
             if splits
-            else f"expected a path, a table or a list of dicts, not {type(source).__name__}"
+            else f"expected a path, a table or a list of dicts, not {kind.__name__}"
         )
-    if isinstance(source, Sized):
+    if issubclass(kind, Sized):
         limits.check_shape(len(source))
-    kind = type(source)  # a DataFrame's columns pass for attributes of the object
     if hasattr(kind, "with_format"):
         return _dataset(source)
     if hasattr(kind, "to_dicts"):  # Polars
