@@ -13,6 +13,8 @@ from torch import Tensor
 TILE = 64
 # Keys gathered at once by the reference: they should stay in the cache, however long the prefix.
 _GATHERED_KEYS = 640
+# A GPU's time goes to launches instead, so it takes as many as some hundreds of megabytes hold.
+_GPU_GATHERED_KEYS = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +33,17 @@ class TreeLayout:
     rows: int
     # The reference's masks, which all layers with the same window share.
     groups: dict[tuple[int | None, int], list["_Tiles"]] = field(default_factory=dict, repr=False)
+    _copies: dict[torch.device, "TreeLayout"] = field(default_factory=dict, repr=False)
 
     def to(self, device: torch.device) -> "TreeLayout":
         """For a model that is spread over several devices."""
         if device == self.node.device:
             return self
-        tensors = (self.node, self.until, self.depth, self.keys, self.counts)
-        node, until, depth, keys, counts = (tensor.to(device) for tensor in tensors)
-        return TreeLayout(node, until, depth, keys, counts, self.rows)
+        if device not in self._copies:
+            tensors = (self.node, self.until, self.depth, self.keys, self.counts)
+            node, until, depth, keys, counts = (tensor.to(device) for tensor in tensors)
+            self._copies[device] = TreeLayout(node, until, depth, keys, counts, self.rows)
+        return self._copies[device]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +58,8 @@ def _tile_groups(
 ) -> list[_Tiles]:
     counts = layout.counts.tolist()
     offset = len(layout.node) - layout.rows
-    whole = layout.rows // TILE
-    step = max(1, _GATHERED_KEYS // max(counts))
+    whole, on_cpu = layout.rows // TILE, layout.node.device.type == "cpu"
+    step = max(1, (_GATHERED_KEYS if on_cpu else _GPU_GATHERED_KEYS) // max(counts))
     spans = [(first, min(first + step, whole)) for first in range(0, whole, step)]
     if whole < len(counts):
         spans.append((whole, whole + 1))

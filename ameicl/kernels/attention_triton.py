@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ameicl.kernels.attention import TILE, TreeLayout
-from ameicl.kernels.head_triton import tanh
+from ameicl.kernels.head_triton import shared_memory, tanh
 
 
 # These change with every pass, and Triton would compile again for each one's divisibility.
@@ -40,12 +40,13 @@ def attention_kernel(  # type: ignore[no-untyped-def]
     DIM: tl.constexpr,
     HAS_SOFTCAP: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,  # of one program: a tile, or a part of one
     KEYS: tl.constexpr,
 ):
-    tile, head = tl.program_id(0), tl.program_id(1)
+    tile, head = tl.program_id(0) // (TILE_ROWS // ROWS), tl.program_id(1)
     kv_head = head // (HEADS // KV_HEADS)
-    row = (tile * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     dim = tl.arange(0, PADDED_DIM)
     inside = (row[:, None] < rows) & (dim[None, :] < DIM)
     query_at = row[:, None] * query_row_stride + head * query_head_stride + dim[None, :]
@@ -82,14 +83,20 @@ def attention_kernel(  # type: ignore[no-untyped-def]
     tl.store(out_ptr + out_at, out.to(out_ptr.dtype.element_ty), inside)
 
 
-def launch_config(dim: int, dtype: torch.dtype) -> dict[str, Any]:
-    """Block sizes and compiler options."""
+def launch_config(dim: int, dtype: torch.dtype, memory: int) -> dict[str, Any]:
+    """Block sizes and compiler options that fit in `memory` bytes of shared memory."""
     padded = max(16, triton.next_power_of_2(dim))
-    roomy = padded * dtype.itemsize <= 256
+    width = padded * dtype.itemsize
+    roomy = width <= 256
+    rows, keys = TILE, 64 if roomy else 32
+    # It holds the queries, two stages of keys and values, and the weights.
+    while rows > 16 and (rows + 4 * keys) * width + 4 * rows * keys > memory:
+        rows, keys = (rows, keys // 2) if keys > 16 else (rows // 2, keys)
     return {
         "PADDED_DIM": padded,
-        "ROWS": TILE,
-        "KEYS": 64 if roomy else 32,
+        "TILE_ROWS": TILE,
+        "ROWS": rows,
+        "KEYS": keys,
         "num_warps": 4 if roomy else 8,
         "num_stages": 2,
     }
@@ -110,8 +117,9 @@ def tree_attention(
     rows, heads, dim = query.shape
     query = query if query.stride(2) == 1 else query.contiguous()
     out = query.new_empty(query.shape)
+    config = launch_config(dim, query.dtype, shared_memory(query.device))
     with torch.cuda.device_of(query):
-        attention_kernel[len(layout.keys), heads](
+        attention_kernel[triton.cdiv(rows, config["ROWS"]), heads](
             query,
             key.contiguous(),
             value.contiguous(),
@@ -133,6 +141,6 @@ def tree_attention(
             KV_HEADS=key.shape[1],
             DIM=dim,
             HAS_SOFTCAP=softcap is not None,
-            **launch_config(dim, query.dtype),
+            **config,
         )
     return out

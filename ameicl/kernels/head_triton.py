@@ -4,6 +4,7 @@ Products of 16-bit inputs are exact in the float32 accumulator, so the head is f
 float32 copy of its weights.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ def tanh(x):  # type: ignore[no-untyped-def]
     return 2 * tl.sigmoid(2 * x) - 1
 
 
-@triton.jit
+# Triton would compile again for each one's divisibility, past the reach of the engine's probe.
+@triton.jit(do_not_specialize=["rows", "labels", "part_size"])
 def head_kernel(  # type: ignore[no-untyped-def]
     hidden_ptr,
     weight_ptr,
@@ -89,14 +91,25 @@ def head_kernel(  # type: ignore[no-untyped-def]
         tl.store(means_ptr + at[:, None] * labels + label[None, :], total / mass[:, None], inside)
 
 
-def launch_config(rows: int, labels: int, dtype: torch.dtype) -> dict[str, Any]:
-    """Block sizes and compiler options. They take few values, so that few kernels are compiled."""
+@cache
+def shared_memory(device: torch.device) -> int:
+    """Bytes of shared memory that one program may use."""
+    if device.type != "cuda":  # Triton's interpreter, which then runs the smallest blocks
+        return 64 << 10
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
+def launch_config(rows: int, labels: int, dtype: torch.dtype, memory: int) -> dict[str, Any]:
+    """Block sizes and compiler options that fit in `memory` bytes of shared memory.
+
+    They take few values, so that few kernels are compiled.
+    """
     label_block = 0 if labels == 0 else 16 if labels <= 16 else _MOST_LABELS
-    wide = dtype == torch.float32 or label_block > 16
-    row_block = 16 if rows <= 16 else 64 if wide or rows <= 64 else 128
+    narrow = dtype == torch.float32 or label_block > 16 or memory < 128 << 10
+    row_block = 16 if rows <= 16 else 64 if narrow or rows <= 64 else 128
     return {
         "ROWS": row_block,
-        "TOKENS": 64 if wide else 128,
+        "TOKENS": 64 if narrow else 128,
         "STEP": 32 if dtype == torch.float32 else 64,
         "LABELS": label_block,
         "num_warps": 8 if row_block == 128 else 4,
@@ -110,7 +123,7 @@ def fused_head(
     """Apply the head to hidden [rows, hidden], in float32."""
     rows, vocab = len(hidden), len(head.weight)
     labels = 0 if perturb is None else len(perturb.labels)
-    config = launch_config(rows, labels, head.weight.dtype)
+    config = launch_config(rows, labels, head.weight.dtype, shared_memory(hidden.device))
     row_blocks = triton.cdiv(rows, config["ROWS"])
     blocks_per_part = triton.cdiv(triton.cdiv(vocab, config["TOKENS"]) * row_blocks, _PROGRAMS)
     part_size = blocks_per_part * config["TOKENS"]

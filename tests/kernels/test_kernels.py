@@ -75,7 +75,12 @@ def test_fused_head_on_the_largest_vocabulary():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "softcap", "past"),
-    [(2, 2, 16, None, None, 0), (4, 2, 24, 9, None, 70), (3, 1, 80, None, 2.0, 100)],
+    [
+        (2, 2, 16, None, None, 0),
+        (4, 2, 24, 9, None, 70),
+        (3, 1, 80, None, 2.0, 100),
+        (1, 1, 200, None, None, 30),  # a small card takes a tile in parts
+    ],
 )
 def test_tree_attention(heads, kv_heads, dim, window, softcap, past, dtype):
     arguments, expected = tree_case(
@@ -88,9 +93,16 @@ def test_tree_attention(heads, kv_heads, dim, window, softcap, past, dtype):
 
 
 @pytest.mark.slow
-def test_every_launch_configuration_compiles_for_hopper():
+@pytest.mark.parametrize(
+    ("capability", "kilobytes"),
+    [(75, 64), (80, 163), (89, 99), (90, 227), (100, 227)],
+    ids=["T4", "A100", "L4", "H100", "B200"],
+)
+def test_every_launch_configuration_fits_the_card(capability, kilobytes):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_kernels.py")
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    command = [sys.executable, script, str(capability), str(kilobytes * 1024)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert int(done.stdout.split()[-1]) >= 30
+    assert [line for line in done.stdout.splitlines() if line.startswith("overflows")] == []
+    assert done.stdout.count("fits") >= 20
