@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +15,12 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from ameicl.engine.hf.packed import _layout
 from ameicl.engine.hf.trie import Trie
@@ -35,6 +41,22 @@ _LONG_ROPE = {
     "original_max_position_embeddings": 48,
     "short_factor": [1.0] * 4,
     "long_factor": [4.0] * 4,
+}
+_GEMMA3 = _LLAMA | {
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 8,
+}
+_MULTI_ROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
+_VISION = _SMALL | {"intermediate_size": 16, "image_size": 28, "patch_size": 14}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_LLAMA4 = _LLAMA | {"intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+_QWEN3_5 = _LLAMA | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 ARCHITECTURES = {
     "gpt2": _SMALL,
@@ -70,6 +92,29 @@ ARCHITECTURES = {
     },
     "bloom": _SMALL,
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "gemma3_text": _GEMMA3,
+    "gemma3": {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4},
+    "mistral3": {"text_config": _LLAMA | {"model_type": "ministral3"}, "vision_config": _VISION},
+    "qwen3_vl": {
+        "text_config": _LLAMA | {"rope_parameters": _MULTI_ROPE},
+        "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    },
+    "qwen3_5": {"text_config": _QWEN3_5, "vision_config": _QWEN_VISION},
+    "gpt_oss": _LLAMA | {"sliding_window": 12, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "llama4_text": _LLAMA4,
+    "llama4": {
+        "text_config": _LLAMA4,
+        "vision_config": _VISION
+        | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),
+    },
+    "falcon_h1": _LLAMA
+    | {
+        "lm_head_multiplier": 0.25,
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 16,
+    },
 }
 
 
@@ -106,14 +151,16 @@ def tiny_tokenizer():
 def tiny_model(kind, **changes):
     """The same random weights every time, with norms and biases moved off their trivial start."""
     tokens = {"vocab_size": 700, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
-    config = AutoConfig.for_model(
-        kind, **{"initializer_range": 0.2} | ARCHITECTURES[kind] | tokens | changes
-    )
+    settings = deepcopy(ARCHITECTURES[kind])
+    text = settings.get("text_config", settings)
+    text |= {"initializer_range": 0.2} | text | tokens | changes
+    config = AutoConfig.for_model(kind, **settings)
+    auto = AutoModelForCausalLM if text is settings else AutoModelForImageTextToText
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         # Only the eager attention applies Gemma 2's soft cap.
         options = {"attn_implementation": "eager"} if kind == "gemma2" else {}
-        model = AutoModelForCausalLM.from_config(config, **options).eval()
+        model = auto.from_config(config, **options).eval()
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
@@ -161,6 +208,16 @@ def tree_case(noise, heads, kv_heads, dim, window, softcap, past):
         expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1), v))
     layout = _layout(trie, nodes, rows, slot, query.device)
     return (query, key, value, layout, 0.2, window, softcap), torch.stack(expected)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def wait_for(condition, seconds=120):

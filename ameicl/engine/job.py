@@ -94,6 +94,8 @@ class Job:
     top: bool = False  # asks for the likeliest token after each context
     hidden: bool = False  # asks for the head's input after each context
     keep: Sequence[Ids] = ()  # prefixes worth caching for later jobs
+    layers: tuple[int, ...] = ()  # asks for these decoder blocks' outputs (from 1, not the last)
+    pooled_from: Sequence[int] | None = None  # asks for their means from each of these positions
 
     def __len__(self) -> int:
         return len(self.contexts)
@@ -104,6 +106,7 @@ class Job:
             contexts=[self.contexts[i] for i in calls],
             labels=[self.labels[i] for i in calls],
             gold=None if self.gold is None else [self.gold[i] for i in calls],
+            pooled_from=None if self.pooled_from is None else [self.pooled_from[i] for i in calls],
         )
 
     def by_labels(self) -> Iterator[tuple[Labels, np.ndarray]]:
@@ -145,7 +148,8 @@ class Readings:
     """A job's results, as arrays with one row for each call.
 
     `logprobs` [calls, labels] is -inf past a call's own labels. On request there are also
-    `direction` [calls, labels], `top_token`, `top_logprob` [calls] and `hidden` [calls, size].
+    `direction` [calls, labels], `top_token`, `top_logprob` [calls], `hidden` [calls, size], and
+    `states` and `mean_states` [calls, layers, size].
     """
 
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
@@ -170,7 +174,7 @@ class Readings:
             whole = np.full((count, *shape), -np.inf if name == "logprobs" else 0, first.dtype)
             for calls, part in parts:
                 block = part.arrays[name]
-                whole[..., : block.shape[1] if block.ndim > 1 else None][np.asarray(calls)] = block
+                whole[np.asarray(calls), *map(slice, block.shape[1:])] = block
             arrays[name] = whole
         return Readings(
             arrays,

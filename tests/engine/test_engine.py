@@ -30,6 +30,12 @@ PACKED = {
     "cohere",
     "mixtral",
     "phi3",
+    "gemma3_text",
+    "gemma3",
+    "mistral3",
+    "qwen3_vl",
+    "llama4_text",
+    "llama4",
 }
 
 
@@ -160,14 +166,18 @@ def test_layers_are_fused_and_the_last_skips_rows():
     assert not isinstance(last.self_attn.k_proj, fuse.ScoredRowsOnly)
 
 
-def test_running_out_of_memory_halves_the_pass(monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")],
+)
+def test_running_out_of_memory_halves_the_pass(monkeypatch, error):
     engine = HFEngine(tiny_model("llama"), tiny_tokenizer())
     expected = engine.score(*few_shot(), LABELS).logprobs
     forward = Trunk.__call__
 
     def limited(self, tokens, **arguments):
         if tokens.numel() > 130:
-            raise torch.OutOfMemoryError
+            raise error
         return forward(self, tokens, **arguments)
 
     monkeypatch.setattr(Trunk, "__call__", limited)

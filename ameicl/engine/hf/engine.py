@@ -1,7 +1,6 @@
 """The Hugging Face engine: clean scores and robustness directions from one forward pass."""
 
 import gc
-import importlib.util
 from functools import lru_cache
 from typing import Any
 
@@ -12,20 +11,22 @@ from ameicl.engine import hardware
 from ameicl.engine.base import Engine, ModelInfo
 from ameicl.engine.checkpoint import Checkpoint, context_window, loading
 from ameicl.engine.encoding import Encoder
-from ameicl.engine.hf import fuse
+from ameicl.engine.hf.choice import (
+    CPU_PASS_TOKENS,
+    FEWEST_PASS_TOKENS,
+    GPU_PASS_TOKENS,
+    choose_path,
+    fit_pass,
+)
 from ameicl.engine.hf.packed import PackedPath
-from ameicl.engine.hf.probe import PROBE_TEXT, Probe, length_limit
+from ameicl.engine.hf.probe import PROBE_TEXT, Path, Probe, length_limit
 from ameicl.engine.hf.reads import Reads
 from ameicl.engine.hf.trunk import Trunk, upload
 from ameicl.engine.hf.unpacked import UnpackedPath
 from ameicl.engine.hf.weights import load_model
-from ameicl.engine.job import Ids, Job, Readings, unpack
+from ameicl.engine.job import Ids, Job, Readings, length, unpack
 from ameicl.errors import EngineError, InputError
-from ameicl.kernels import REFERENCE, avx512, avx512_kernels, triton_kernels
-
-_CPU_PASS_TOKENS = 1024
-_GPU_PASS_TOKENS = 16384
-_FEWEST_PASS_TOKENS = 64
+from ameicl.kernels import REFERENCE
 
 
 class _NoExactPath(EngineError):
@@ -58,18 +59,26 @@ class HFEngine(Engine):
             context_window(model.config),
             len(trunk.head.weight),
         )
+        self.layers = len(trunk.blocks)  # decoder blocks; 0 if they cannot be found
         on_cpu = trunk.device.type == "cpu"
-        pass_tokens = pass_tokens or (_CPU_PASS_TOKENS if on_cpu else _GPU_PASS_TOKENS)
+        pass_tokens = pass_tokens or (CPU_PASS_TOKENS if on_cpu else GPU_PASS_TOKENS)
         self.batch_tokens = 16 * pass_tokens
         self._gram = lru_cache(4)(
             lambda labels: trunk.head.gram(upload(np.array(labels), trunk.head.weight.device))
         )
         self._plain = UnpackedPath(trunk, pass_tokens, reuse=False)
+        weights = model.num_parameters()  # swapped layers no longer count theirs
         with loading(self.info.model):
-            self._path = self._choose_path(packed, fused, pass_tokens, cache_bytes)
-        fast = self._path if isinstance(self._path, PackedPath) else None
-        self._kernels = fast.kernels if fast else REFERENCE
-        self._longest_shared = length_limit(trunk.config, fast.windows if fast else None)
+            probe = self._probe()
+            path = choose_path(probe, self._plain, packed, fused, cache_bytes)
+            if path is None:
+                raise _NoExactPath(f"no scoring path matches the forward pass of {self.info.model}")
+            self._path = path
+            fast = path if isinstance(path, PackedPath) else None
+            self._kernels = fast.kernels if fast else REFERENCE
+            self._longest_shared = length_limit(trunk.config, fast.windows if fast else None)
+            if fast:
+                self._longest_shared = min(self._longest_shared, fit_pass(probe, fast, weights))
         self.name = f"hf ({self._path.name}, {trunk.device.type}, {self.info.dtype})"
 
     @classmethod
@@ -85,38 +94,28 @@ class HFEngine(Engine):
         del model
         return cls.load(checkpoint, dtype, device, gpus, **options | {"fused": False})
 
-    def _choose_path(
-        self, packed: bool, fused: bool, pass_tokens: int, cache_bytes: int
-    ) -> PackedPath | UnpackedPath:
-        trunk, model = self._trunk, self._trunk.model
-        probe = Probe(trunk, unpack(self.encoder.start(self.encoder.encode(PROBE_TEXT))))
+    def _probe(self) -> Probe:
+        probe = Probe(self._trunk, unpack(self.encoder.start(self.encoder.encode(PROBE_TEXT))))
         if not probe.head_matches():
             raise InputError(f"the output head of {self.info.model} is of an unsupported kind")
         if not probe.is_causal():
             raise InputError(f"{self.info.model} is not a causal language model")
-        # Layers that accelerate moves between devices must stay the objects that it hooked.
-        fusable = fused and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
-        head = model.get_output_embeddings()
-        if fusable:
-            fuse.fuse(model, head)
-        kernels = [REFERENCE] if packed else []
-        if packed and trunk.device.type == "cuda" and importlib.util.find_spec("triton"):
-            kernels.insert(0, triton_kernels())
-        if packed and avx512.suits(trunk.head.weight):
-            kernels.insert(0, avx512_kernels())
-        candidates: list[PackedPath | UnpackedPath] = [
-            *(PackedPath(trunk, each, pass_tokens, cache_bytes) for each in kernels),
-            UnpackedPath(trunk, pass_tokens, reuse=True),
-            self._plain,
-        ]
-        path = next((path for path in candidates if probe.passes(path)), None)
-        if fusable and isinstance(path, PackedPath):
-            fuse.skip_unscored_rows(model, head, lambda: probe.run(path), len(path.windows))
-        if path is None or not probe.passes(path):
-            raise _NoExactPath(f"no scoring path matches the forward pass of {self.info.model}")
-        return path
+        return probe
 
-    def _path_for(self, reads: Reads) -> PackedPath | UnpackedPath:
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.layers and not self.layers:
+            raise InputError(f"the decoder blocks of {self.info.model} cannot be found")
+        if not all(0 < layer < self.layers for layer in job.layers):
+            raise InputError(f"layers must lie between 1 and {self.layers - 1}: {job.layers}")
+        if job.pooled_from is not None:
+            if not job.layers or len(job.pooled_from) != len(job):
+                raise InputError("pooled_from needs layers, and one position for each call")
+            for first, context in zip(job.pooled_from, job.contexts, strict=True):
+                if not 0 <= first < length(context):
+                    raise InputError(f"pooled_from {first} is outside {length(context)} tokens")
+
+    def _path_for(self, reads: Reads) -> Path:
         return self._path if reads.trie.depth.max() < self._longest_shared else self._plain
 
     def _cost(self, job: Job) -> int:
@@ -129,15 +128,17 @@ class HFEngine(Engine):
         path = self._path_for(reads)
         while True:
             try:
-                states = path.hidden_states(reads.trie, reads.wanted, job.keep)
-                return reads.read(states, self._trunk.head, self._kernels, self._gram)
+                with self._trunk.tapping(job.layers):
+                    states = path.hidden_states(reads.trie, reads.wanted, job.keep)
+                    return reads.read(states, self._trunk.head, self._kernels, self._gram)
             except (RuntimeError, MemoryError) as error:
                 if not hardware.is_out_of_memory(error):
                     raise
-                if path.pass_tokens <= _FEWEST_PASS_TOKENS:
+                if path.pass_tokens <= FEWEST_PASS_TOKENS:
                     raise EngineError(f"{self.info.model} ran out of memory") from None
             path.pass_tokens //= 2
             self.forget_prefixes()
+            reads = Reads(job)  # without the sums of the failed try
 
     def cached_length(self, context: Ids) -> int:
         return self._path.cache.longest(context)[0] if isinstance(self._path, PackedPath) else 0

@@ -167,17 +167,17 @@ def skip_unscored_rows(
     """
     calls: list[tuple[str, int, bool]] = []
 
-    def watch(name: str) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
-        def record(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def watch(name: str) -> Callable[..., None]:
+        def record(module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
             if (state := current_pass.get()) is not None:
                 whole = len(inputs) == 1 and inputs[0].shape[-2] == state.layout.rows
-                calls.append((name, len(state.windows), whole))
+                calls.append((name, len(state.windows), whole and isinstance(output, Tensor)))
 
         return record
 
     inside = {id(m) for f in model.modules() if isinstance(f, FeedForward) for m in f.children()}
     hooks = [
-        module.register_forward_pre_hook(watch(name))
+        module.register_forward_hook(watch(name))
         for name, module in model.named_modules()
         if (isinstance(module, FeedForward | Conv1D) or _is_plain_linear(module))
         and module is not head

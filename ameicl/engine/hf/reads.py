@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ameicl.engine.hf.pooling import Pooling
 from ameicl.engine.hf.trie import Trie
 from ameicl.engine.hf.trunk import upload
 from ameicl.engine.job import Job, Readings, blank_logprobs, length
@@ -48,6 +49,15 @@ class Reads:
         self.normalize = job.normalize or job.top or not one_position
         extra = [self.after_context] if job.top or job.hidden else []
         self.wanted = np.unique(np.concatenate([self.nodes, *extra, *(f[2] for f in self.forks)]))
+        self.scored = self.wanted  # the nodes that the head is applied to
+        self.poolings: dict[str, Pooling] = {}
+        if job.layers:
+            self.poolings["states"] = Pooling(trie, self.after_context, last)
+            if job.pooled_from is not None:
+                first = np.asarray(job.pooled_from)
+                self.poolings["mean_states"] = Pooling(trie, self.after_context, first)
+            pooled = [pooling.nodes for pooling in self.poolings.values()]
+            self.wanted = np.unique(np.concatenate([self.scored, *pooled]))
 
     def read(
         self,
@@ -61,9 +71,11 @@ class Reads:
         reads: list[Tensor] = []
         by_call: dict[str, list[tuple[np.ndarray, Tensor]]] = defaultdict(list)
         done = computed = 0
-        for hidden, tokens in _regroup(states):
+        for hidden, tokens in _regroup(self._pool(states, head) if job.layers else states):
             computed += tokens
-            nodes = self.wanted[done : (done := done + len(hidden))]
+            if not len(hidden):
+                continue
+            nodes = self.scored[done : (done := done + len(hidden))]
             lse = torch.zeros(len(nodes), device=device)
             pending = np.full(len(nodes), self.normalize)
             for labels, calls, forks in self.forks:
@@ -99,11 +111,26 @@ class Reads:
         values = torch.cat(reads).cpu().numpy()
         logprobs += np.bincount(self.cells, values, logprobs.size).reshape(logprobs.shape)
         arrays = {"logprobs": logprobs}
+        arrays |= {name: each.means(len(job.layers)) for name, each in self.poolings.items()}
         for name, parts in by_call.items():
             pieces = [(calls, Readings({name: part.cpu().numpy()})) for calls, part in parts]
             arrays |= Readings.merge(pieces).arrays
         total = sum(map(length, job.contexts))
         return Readings(arrays, computed, max(total - computed, 0))
+
+    def _pool(
+        self, states: Iterable[tuple[Tensor, int]], head: HeadWeights
+    ) -> Iterator[tuple[Tensor, int]]:
+        """Take the blocks' outputs off the states, and pass on what the head reads."""
+        size, done = head.weight.shape[1], 0
+        is_scored = np.isin(self.wanted, self.scored)
+        for part, tokens in states:
+            span = slice(done, done := done + len(part))
+            if len(part):
+                for pooling in self.poolings.values():
+                    pooling.add(self.wanted[span], part[:, size:])
+            rows = upload(np.flatnonzero(is_scored[span]), part.device)
+            yield part[rows, :size].to(head.weight.dtype), tokens
 
 
 def _within(
