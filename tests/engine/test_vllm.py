@@ -111,7 +111,7 @@ def test_a_whole_valuation_runs_the_same_experiment(engine, reference):
 def test_without_local_weights_values_are_clean_and_say_so(engine, monkeypatch):
     if not engine.spec.is_remote:
         pytest.skip("only a server can run without local weights")
-    monkeypatch.setattr("ameicl.engine.checkpoint.has_local_weights", lambda model: False)
+    monkeypatch.setattr("ameicl.engine.checkpoint.has_local_weights", lambda *_: False)
     result = ameicl.value(example_rows()[:12], example_rows("dev")[:3], engine=engine)
     assert result.values.robustness.isna().all()
     assert "clean scores only" in repr(result)
