@@ -173,8 +173,15 @@ class TokenEngine(Engine):
         first = measure(Job(job.contexts, [_ANY_TOKEN] * len(job), top=True))
         return steps * first + len(job) * steps * (steps - 1) // 2
 
+    def _prompt_ids(self, request: Request) -> list[Ids]:
+        """Each call's text tokenised alone, as it is when a model is asked to go on."""
+        spelled = self.spell(request)
+        texts = self.encoder.joined(str(spelled.prefix), spelled.queries)
+        return list(map(self.encoder.start, texts)) if isinstance(request.prefix, str) else texts
+
     def generate(self, requests: Sequence[Request], steps: int) -> Generation:
-        contexts, decode = self.job(requests).contexts, self.encoder.decode
+        contexts = [ids for request in requests for ids in self._prompt_ids(request)]
+        decode = self.encoder.decode
         stop = "\n" if isinstance(requests[0].prefix, str) else None
         written: list[list[int]] = [[] for _ in contexts]
         active, tokens = list(range(len(contexts))), 0

@@ -78,8 +78,8 @@ def test_the_scored_text_is_the_templates_own(name, monkeypatch):
         tokenize=False,
         enable_thinking=False,
     )
-    expected = tokenizer(text + bridge, add_special_tokens=False)["input_ids"]
-    assert unpack(jobs[-1].contexts[0]) == expected
+    expected = tokenizer(text + bridge + "billing", add_special_tokens=False)["input_ids"]
+    assert unpack(jobs[-1].contexts[0] + jobs[-1].labels[0].tokens[0]) == expected
     assert ameicl.export(result, "text").format(text="Where is it?") == text + bridge
 
 

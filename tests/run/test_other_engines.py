@@ -52,7 +52,12 @@ class WordOverlap(Engine):
 def test_an_engine_with_no_tokenizer(files, monkeypatch, tmp_path):
     monkeypatch.setitem(registry.BACKENDS, "overlap", f"{__name__}:WordOverlap")
     result = ameicl.value(*files, engine="overlap", model="words", out=tmp_path)
-    assert result.about["test"]["accuracy"] > result.about["test"]["random"] + 5
+    words = {e.label: set(e.text.split()) for e in result.demonstrations}
+    right = [
+        max(sorted(words), key=lambda x: len(words[x] & set(row["text"].split()))) == row["label"]
+        for row in example_rows("test")
+    ]
+    assert result.about["test"]["accuracy"] == pytest.approx(100 * np.mean(right))
     assert result.values.robustness.isna().all()
     engine = ameicl.load_engine("words", "overlap")
     found = ameicl.predict(ameicl.Result.load(tmp_path), files[2], engine, offsets=False)

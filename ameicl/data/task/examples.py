@@ -80,7 +80,7 @@ class Task:
 
     def examples(self, table: Table, labelled: bool = True) -> list[Example]:
         """One for each record. Without `labelled`, labels are not read."""
-        source = annotated(table, self.label_column)
+        source, numbers = annotated(table, self.label_column), table.row_numbers
         table, left_out = source.table, source.left_out if labelled else {}
         columns = self.columns(table)
         cells = {name: table.texts(column) for name, column in columns.items()}
@@ -111,7 +111,7 @@ class Task:
                 )
             label = (known[label_key(answer)] if answer and known else answer) or None
             why = "" if label else left_out.get(row, "")
-            examples.append(Example(row, fields, label, text, len(options), why))
+            examples.append(Example(numbers[row], fields, label, text, len(options), why))
         return examples
 
     def _letters(

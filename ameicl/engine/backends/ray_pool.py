@@ -16,6 +16,7 @@ from ameicl.engine.tokens import TokenEngine, with_tokenizer
 from ameicl.errors import AmeiclError, EngineError, InputError, first_line, require
 
 ray: Any = require("ray", "ray")
+from ameicl.process import tune_process
 
 _RESTARTS = 8
 _SETTLING_SECONDS = 5  # Ray's count of free resources lags behind actors that have just ended
@@ -30,6 +31,7 @@ class _Replica:
     def _engine(self) -> TokenEngine:
         # Not in __init__, whose errors Ray would answer with restarts.
         if self._loaded is None:
+            tune_process()  # the process is this worker's own
             import torch
 
             if self._threads:
