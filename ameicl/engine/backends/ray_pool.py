@@ -14,9 +14,9 @@ from ameicl.engine.fingerprint import split_revision
 from ameicl.engine.job import Job, Readings, length, shared_lengths
 from ameicl.engine.tokens import TokenEngine, with_tokenizer
 from ameicl.errors import AmeiclError, EngineError, InputError, first_line, require
+from ameicl.process import tune_process
 
 ray: Any = require("ray", "ray")
-from ameicl.process import tune_process
 
 _RESTARTS = 8
 _SETTLING_SECONDS = 5  # Ray's count of free resources lags behind actors that have just ended
