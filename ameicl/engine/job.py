@@ -174,7 +174,8 @@ class Readings:
             whole = np.full((count, *shape), -np.inf if name == "logprobs" else 0, first.dtype)
             for calls, part in parts:
                 block = part.arrays[name]
-                whole[np.asarray(calls), *map(slice, block.shape[1:])] = block
+                columns = whole[:, : block.shape[1]] if block.ndim > 1 else whole
+                columns[np.asarray(calls)] = block
             arrays[name] = whole
         return Readings(
             arrays,
