@@ -26,7 +26,7 @@ _DOUBTFUL = re.compile(r"[^\0-\x7f\xa0\u2013\u2014\u2018\u2019“”„«»…�
 def read(path: Path, encoding: str | None, expected: Collection[str]) -> Contents:
     suffix = path.suffix.lower()
     limits.check_lines(path, quoted="json" not in suffix)
-    text = _decode(path.read_bytes(), encoding)
+    text = decode(path.read_bytes(), encoding)
     if text.startswith("```") and text.rstrip().endswith("\n```"):  # pasted from Markdown
         text = text.partition("\n")[2].rstrip().removesuffix("```")
     if "json" in suffix:
@@ -42,7 +42,7 @@ def read(path: Path, encoding: str | None, expected: Collection[str]) -> Content
     return grid.contents(rows, expected, is_sheet=False)
 
 
-def _decode(data: bytes, encoding: str | None) -> str:
+def decode(data: bytes, encoding: str | None) -> str:
     """A file in Unicode is read as such even with `encoding`, which may be meant for another."""
     from charset_normalizer import from_bytes
 

@@ -127,7 +127,7 @@ class ProgramScorer:
         self, rows: Sequence[Row], kind: str, compute: Callable[[list[Row]], Computed]
     ) -> list[bytes]:
         def stored(batch: Sequence[Row]) -> list[bytes]:
-            keys, calls = [self._key(row, kind) for row in batch], [len(row[1]) for row in batch]
+            keys, calls = [self.key(row, kind) for row in batch], [len(row[1]) for row in batch]
             return self.stored(keys, calls, lambda places: compute([batch[i] for i in places]))
 
         return [data for batch in self._batches(rows) for data in stored(batch)]
@@ -143,7 +143,7 @@ class ProgramScorer:
                 yield rows[start:end]
                 start, size = end, 0
 
-    def _key(self, row: Row, kind: str) -> bytes:
+    def key(self, row: Row, kind: str) -> bytes:
         """A hash of all that the model reads. Stored runs depend on its exact form."""
         (program, queries), request = row, self.engine.spell(_requests([row])[0])
         texts = [kind, *(request.labels[0] if program.layout.answers else ()), str(request.prefix)]
