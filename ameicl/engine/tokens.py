@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from ameicl.engine.base import Engine, Frame, Generation, Prefix, Request
 from ameicl.engine.chat import ChatTemplate
 from ameicl.engine.encoding import Encoder
-from ameicl.engine.job import Ids, Job, Labels, Readings, length, pack
+from ameicl.engine.greedy import Answer
+from ameicl.engine.job import Ids, Job, Labels, Readings, length
 from ameicl.errors import EngineError, InputError
 
 # Ids that are spelled out in full at one time (4 bytes each), however large the request.
@@ -179,24 +180,24 @@ class TokenEngine(Engine):
         texts = self.encoder.joined(str(spelled.prefix), spelled.queries)
         return list(map(self.encoder.start, texts)) if isinstance(request.prefix, str) else texts
 
-    def generate(self, requests: Sequence[Request], steps: int) -> Generation:
+    def generate(
+        self, requests: Sequence[Request], steps: int, guesses: Sequence[int] | None = None
+    ) -> Generation:
+        """With `guesses`, each call's likeliest label, only answers that are labels matter. A
+        guess is verified in one job, and an answer stops once it cannot become a label."""
         contexts = [ids for request in requests for ids in self._prompt_ids(request)]
-        decode = self.encoder.decode
         stop = "\n" if isinstance(requests[0].prefix, str) else None
-        written: list[list[int]] = [[] for _ in contexts]
-        active, tokens = list(range(len(contexts))), 0
-        for _ in range(steps):
-            texts = [contexts[i] + pack(written[i]) for i in active]
-            readings = self.run(Job(texts, [_ANY_TOKEN] * len(texts), top=True))
+        answers = [Answer(self.encoder, ids, steps, self.info.context, stop) for ids in contexts]
+        if guesses is not None:
+            calls = [(self.frame(r.prefix).space, each) for r in requests for each in r.labels]
+            for answer, (space, labels), guess in zip(answers, calls, guesses, strict=True):
+                answer.labels = [space + label for label in (labels[guess], *labels)]
+        tokens = 0
+        while active := [(each, texts) for each in answers if (texts := each.next_contexts())]:
+            asked = [ids for _, texts in active for ids in texts]
+            readings = self.run(Job(asked, [_ANY_TOKEN] * len(asked), top=True))
             tokens += readings.computed_tokens
-            going = []
-            best = readings.arrays["top_token"].tolist()
-            for i, ids, token in zip(active, texts, best, strict=True):
-                if token not in self.encoder.special_ids:
-                    written[i].append(token)
-                    stopped = stop is not None and stop in decode(written[i])
-                    going += [] if stopped or length(ids) + 2 > self.info.context else [i]
-            if not (active := going):
-                break
-        answers = (text.partition(stop)[0] if stop else text for text in map(decode, written))
-        return Generation([answer.strip() for answer in answers], tokens)
+            best = iter(readings.arrays["top_token"].tolist())
+            for answer, texts in active:
+                answer.extend(texts, list(islice(best, len(texts))))
+        return Generation([answer.text for answer in answers], tokens)

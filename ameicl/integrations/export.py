@@ -12,9 +12,11 @@ from ameicl.data.task import Example
 from ameicl.data.template import escape
 from ameicl.errors import InputError
 from ameicl.run.result import Run
+from ameicl.scoring.generation import most_tokens
 
 # Names that a DSPy signature cannot have, or that `Predict` takes for its own arguments.
 _DSPY_RESERVED = (*keyword.kwlist, "config", "demos", "fields", "instructions", "lm", "signature")
+_JSON_TOKENS = 32  # around a label, with the white space that a server may allow
 
 
 def _identifiers(result: Run, reserved: Collection[str] = ()) -> dict[str, str]:
@@ -32,7 +34,7 @@ def _identifiers(result: Run, reserved: Collection[str] = ()) -> dict[str, str]:
 def _record(result: Run, example: Example, reserved: Collection[str] = ()) -> dict[str, str]:
     names = _identifiers(result, reserved)
     fields = {name: example.fields[field] for field, name in names.items()}
-    return fields | {"answer": str(example.label)}
+    return fields | {"answer": result.program.layout.word(str(example.label))}
 
 
 def _json(value: Any) -> str:
@@ -51,6 +53,36 @@ def _query(result: Run) -> str:
 
 def messages(result: Run) -> str:
     return _json(result.messages)
+
+
+def openai(result: Run) -> str:
+    """A body for /v1/chat/completions, whose last message is a Python format string."""
+    layout, turns = result.program.layout, result.messages
+    opening = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else ""
+    body: dict[str, Any] = {
+        "model": result.record.model.name,
+        "messages": [*turns, {"role": "user", "content": escape(opening) + _query(result)}],
+        "temperature": 0,
+        "max_tokens": most_tokens(result.program),
+    }
+    if layout.answers:
+        # A JSON schema is the one constraint that OpenAI, vLLM, llama.cpp and Ollama all take,
+        # and OpenAI takes it only as an object.
+        schema = {
+            "type": "object",
+            "properties": {"label": {"type": "string", "enum": list(layout.label_of)}},
+            "required": ["label"],
+            "additionalProperties": False,
+        }
+        longest = max(len(json.dumps(word)) for word in layout.label_of)  # a token for each byte
+        body["max_tokens"] = longest + _JSON_TOKENS
+        body["response_format"] = {
+            "type": "json_schema",
+            "json_schema": {"name": "label", "strict": True, "schema": schema},
+        }
+    elif not layout.chat:
+        body["stop"] = ["\n"]
+    return _json(body)
 
 
 def langchain(result: Run) -> str:
@@ -86,7 +118,7 @@ def dspy(result: Run) -> str:
     """
     first, *others = result.program.layout.template.fields
     reserved = (*_DSPY_RESERVED, "text") if others else _DSPY_RESERVED
-    labels = ", ".join(result.task.labels)
+    labels = ", ".join(result.program.layout.label_of)
     instructions = result.task.instruction or (
         f"Answer with one of: {labels}." if labels else "Answer as in the examples."
     )
@@ -156,8 +188,11 @@ def lm_eval(result: Run) -> str:
 
 
 def _lm_eval_classes(result: Run) -> dict[str, Any]:
-    labels = json.dumps(result.task.labels, ensure_ascii=False)
-    choices: str | list[str] = list(result.task.labels)
+    words = list(result.program.layout.label_of)
+    labels = json.dumps(words, ensure_ascii=False)
+    # The test file may hold the user's labels, and the demonstrations hold the words.
+    known = json.dumps([*words, *result.program.layout.task.labels], ensure_ascii=False)
+    choices: str | list[str] = words
     if result.task.multiple_choice:  # a letter that a row has no option for can never win
         offered = f'"\\n" ~ x ~ ". " in "\\n" ~ {_identifiers(result)["options"]}'
         choices = f'[{{% for x in {labels} if {offered} %}}"{{{{ x }}}}", {{% endfor %}}]'
@@ -165,7 +200,7 @@ def _lm_eval_classes(result: Run) -> dict[str, Any]:
         "output_type": "multiple_choice",
         "doc_to_choice": choices,
         # An index, because lm-eval would read a label such as "1" as one.
-        "doc_to_target": f"{{{{ {labels}.index(answer | string) }}}}",
+        "doc_to_target": f"{{{{ {known}.index(answer | string) % {len(words)} }}}}",
         "metric_list": [{"metric": "acc"}],
     }
 
@@ -185,6 +220,7 @@ def _lm_eval_free_text(result: Run, metric: str) -> dict[str, Any]:
 FORMATS: dict[str, Callable[[Run], str]] = {
     "text": text,
     "messages": messages,
+    "openai": openai,
     "langchain": langchain,
     "dspy": dspy,
     "lm-eval": lm_eval,

@@ -36,7 +36,8 @@ class ContextWindow:
     def turn_tokens(self) -> int:
         """What a demonstration takes beyond its body and answer."""
         body = "x" if self.layout.space else "x\n"
-        one, two = (self.engine.prefix_tokens(self.layout.join([(body, "x")] * n)) for n in (1, 2))
+        pair = body, self.layout.word("x")
+        one, two = (self.engine.prefix_tokens(self.layout.join([pair] * n)) for n in (1, 2))
         return two - one - self.engine.count(body) - self.answer_tokens("x")
 
     def room(self, shown: Sequence[Example], examples: int, answer_tokens: int) -> int:

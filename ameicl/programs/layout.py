@@ -10,14 +10,14 @@ from ameicl.engine.base import Engine, Prefix, Request, Turn
 from ameicl.errors import InputError
 
 
-def with_defaults(task: Task, chat: bool) -> Task:
+def with_defaults(task: Task, chat: bool, words: Sequence[str] = ()) -> Task:
     """Fill in the template and the instruction that suit this kind of model."""
     if task.multiple_choice:
         template = "{text}\n{options}" if chat else "Question: {text}\n{options}\nAnswer:"
         instruction = "Answer each question with the letter of the right option."
     elif task.labels:
         template = "{text}" if chat else "Text: {text}\nLabel:"
-        instruction = f"Label each message. Reply with one of: {', '.join(task.labels)}."
+        instruction = f"Label each message. Reply with one of: {', '.join(words or task.labels)}."
     else:
         template, instruction = "{text}" if chat else "Input: {text}\nOutput:", ""
     if task.input_template:  # it names each of its fields, so the word before {text} goes
@@ -34,16 +34,26 @@ class Layout:
     task: Task  # with its template and instruction filled in
     chat: bool
     system_role: bool  # without one, a chat's instruction opens the first user turn
+    words: tuple[str, ...] = ()  # how each of the task's labels is written; empty: as it is
+    ending: str = ""  # scored with each label, to tell it from the start of a longer answer
+    earlier_turns: tuple[Turn, ...] = ()  # open a chat that has no instruction
 
     @classmethod
-    def for_engine(cls, task: Task, engine: Engine, chat: bool | None) -> "Layout":
+    def for_engine(
+        cls, task: Task, engine: Engine, chat: bool | None, words: Sequence[str] = ()
+    ) -> "Layout":
         """`chat` is None to use turns wherever the engine reads them."""
         chat = engine.reads_chat if chat is None else chat
         if chat and not engine.reads_chat:
             raise InputError("--chat was given, but the model has no chat template")
         if not chat and not engine.reads_plain_text:
             raise InputError(f"--no-chat was given, but {engine.name} reads only chat messages")
-        return cls(with_defaults(task, chat), chat, chat and engine.has_system_role)
+        system_role = chat and engine.has_system_role
+        return cls(with_defaults(task, chat, words), chat, system_role, tuple(words))
+
+    def with_ending(self, engine: Engine) -> "Layout":
+        """A layout in which a label's probability is that of writing it and stopping there."""
+        return replace(self, ending=engine.frame(self.prefix([])).end)
 
     @cached_property
     def template(self) -> Template:
@@ -64,21 +74,31 @@ class Layout:
         text = self.template.render(example.fields)
         return text.strip() if self.chat else text
 
+    @cached_property
+    def label_of(self) -> dict[str, str]:
+        """From the words that the model writes to the task's labels, in the labels' order."""
+        return dict(zip(self.words or self.task.labels, self.task.labels, strict=True))
+
+    def word(self, label: str) -> str:
+        """A label as the prompt writes it."""
+        place = self.task.index.get(label) if self.words else None
+        return label if place is None else self.words[place]
+
     def answer(self, label: str) -> str:
-        return label if self.chat else self.space + label
+        return self.word(label) if self.chat else self.space + self.word(label)
 
     @cached_property
     def answers(self) -> tuple[str, ...]:
-        return tuple(map(self.answer, self.task.labels))
+        return tuple(self.answer(label) + self.ending for label in self.task.labels)
 
     def pairs(self, demonstrations: Sequence[Example]) -> list[tuple[str, str]]:
-        return [(self.body(example), str(example.label)) for example in demonstrations]
+        return [(self.body(example), self.word(str(example.label))) for example in demonstrations]
 
     def turns(self, pairs: Sequence[tuple[str, str]]) -> tuple[Turn, ...]:
-        """Bodies and labels as chat turns. A last user turn is the start of the query's."""
+        """Bodies and answers as chat turns. A last user turn is the start of the query's."""
         turns = [Turn(*turn) for pair in pairs for turn in zip(_ROLES, pair, strict=True)]
         if not self.task.instruction:
-            return tuple(turns)
+            return *self.earlier_turns, *turns
         if self.system_role or not self.chat:
             return Turn("system", self.task.instruction), *turns
         return Turn("user", self.opening + (turns[0].content if turns else "")), *turns[1:]

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.special import logsumexp
 
 from ameicl.data.splits import Splits, classes_of
 from ameicl.data.task import Example
@@ -20,6 +21,17 @@ from ameicl.valuation.problem import Problem
 from ameicl.valuation.sampling import balanced_prompts
 
 _SPARE_ANSWER_TOKENS = 4  # that free text may run past the longest reference
+# Probability outside the labels is spread over many answers, of which the likeliest has this share.
+_LIKELIEST_OUTSIDE = 0.2
+
+
+def with_outside(logprobs: np.ndarray, gold: np.ndarray) -> np.ndarray:
+    """Logits [..., calls, classes] in which the gold label leads only if it beats both the other
+    labels and the likeliest answer that is no label."""
+    outside = np.log(np.maximum(-np.expm1(logsumexp(logprobs, axis=-1)), 1e-6) * _LIKELIEST_OUTSIDE)
+    is_gold = gold[..., None] == np.arange(logprobs.shape[-1])
+    rival = np.where(is_gold, -np.inf, logprobs).max(axis=-1)
+    return logprobs - is_gold * np.maximum(outside - rival, 0)[..., None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +54,8 @@ class FittedPool:
     counts_necessary: bool = True
     # The classes of examples that have left the pool, by key. Old prompts still show them.
     retired: Mapping[str, int] = field(default_factory=dict)
+    # Whether `score` lets an answer that is no label beat the right one, as it can in generation.
+    counts_outside: bool = False
 
     @classmethod
     def fit(
@@ -67,6 +81,15 @@ class FittedPool:
         examples, queries = fitted[:count], fitted[count:] + [fitted[i] for i in splits.trusted]
         sizes = int((bodies > room).sum()), bodies.clip(max=room), answers
         return cls(splits, scorer, window, shots, longest, examples, queries, *sizes)
+
+    def with_layout(self, layout: Layout) -> "FittedPool":
+        """The same examples and number of shots in other words."""
+        return replace(
+            self.fit(self.splits, self.scorer, layout, self.shots),
+            counts_necessary=self.counts_necessary,
+            retired=self.retired,
+            counts_outside=self.counts_outside,
+        )
 
     @property
     def layout(self) -> Layout:
@@ -100,7 +123,8 @@ class FittedPool:
     def _call_tokens(self, own: np.ndarray) -> np.ndarray:
         """Scale queries' own tokens to what a call costs, with its labels and shared wording."""
         calls, count = min(32, len(self.splits.dev)), len(self.examples)
-        programs = [self.program(range(count)[i : i + self.shots]) for i in range(min(4, count))]
+        starts = range(min(4, count) if self.shots else 1)
+        programs = [self._searched(range(count)[i : i + self.shots]) for i in starts]
         many, one = (
             self.scorer.cost([(each, self.queries[:n]) for each in programs], self.counts_necessary)
             / len(programs)
@@ -112,9 +136,17 @@ class FittedPool:
         rule = Restricted() if self.layout.answers else Generated()
         return Program(self.layout, [self.examples[i] for i in prompt], self.answer_tokens, rule)
 
+    def _searched(self, prompt: Sequence[int]) -> Program:
+        program = self.program(prompt)
+        return replace(program, layout=self._ended) if self.counts_outside else program
+
+    @cached_property
+    def _ended(self) -> Layout:
+        return self.layout.with_ending(self.engine)
+
     def rows(self, prompts: np.ndarray, queries: np.ndarray) -> list[Row]:
         return [
-            (self.program(prompt), [self.queries[i] for i in asked])
+            (self._searched(prompt), [self.queries[i] for i in asked])
             for prompt, asked in zip(prompts.tolist(), queries.tolist(), strict=True)
         ]
 
@@ -131,11 +163,15 @@ class FittedPool:
         """Logits [prompts, calls, classes], with directions if they are wanted and can be had,
         from this engine or the one that `engine` supplies."""
         robust &= bool(self.layout.answers) and (self.engine.has_hidden_states or bool(engine))
-        logits, direction = self.scorer.score(self.rows(prompts, queries), robust, engine=engine)
-        shape = (*queries.shape, -1)
+        rows, shape = self.rows(prompts, queries), (*queries.shape, -1)
+        logits, direction = self.scorer.score(rows, robust, self.counts_outside, engine)
+        if self.counts_outside:
+            logits = with_outside(logits, self.problem.gold[queries].ravel())
         return logits.reshape(shape), None if direction is None else direction.reshape(shape)
 
     def random_prompts(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        if not self.shots:
+            return np.zeros((count, 0), int)
         return balanced_prompts(rng, self.problem.by_class(), self.shots, count)
 
     def measured_rate(self) -> float:
