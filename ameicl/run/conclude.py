@@ -64,6 +64,7 @@ def conclude(
         query_ending=unmark(frame.after),
         examples=ChosenExamples(list(program.demonstrations), stable_set),
         seconds=round(usage.seconds, 1),
+        words=pool.layout.words,
         test=tested,
     )
     return Run(record, unmark(frame.before), _value_rows(pool, values))

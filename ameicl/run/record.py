@@ -70,6 +70,7 @@ class Record:
     query_ending: str
     examples: ChosenExamples
     seconds: float
+    words: tuple[str, ...] = ()  # how the prompt writes each of the task's labels, if not as it is
     test: TestFigures | None = field(default=None, metadata=_OPTIONAL)
 
 

@@ -39,6 +39,7 @@ def reopened(
         if same_model and not has_revision(loaded.info, model.revision):
             raise InputError(f"{model.name} has changed since this run was made")
         chat = program.layout.chat and (same_model or loaded.reads_chat)
-        layout = Layout.for_engine(run.task, loaded, chat or not loaded.reads_plain_text)
+        chat = chat or not loaded.reads_plain_text
+        layout = Layout.for_engine(run.task, loaded, chat, program.layout.words)
         rule = Restricted() if run.task.labels and not same_model else program.rule
         yield ProgramScorer(loaded, Store(None), metric), replace(program, layout=layout, rule=rule)

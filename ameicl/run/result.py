@@ -109,7 +109,7 @@ class Run:
     def program(self) -> Program:
         """The chosen prompt, as `predict` uses it."""
         record = self.record
-        layout = Layout(record.task, bool(record.settings.chat), record.system_role)
+        layout = Layout(record.task, bool(record.settings.chat), record.system_role, record.words)
         rule = Restricted(record.offsets) if record.task.labels else Generated()
         return Program(layout, record.examples.prompt, record.answer_tokens, rule)
 
