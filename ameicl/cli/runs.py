@@ -83,7 +83,10 @@ def register(commands: Any) -> None:
 
     parser = options.command_on_a_run(commands, "export", export)
     parser.add_argument(
-        "--format", required=True, metavar="NAME", help="text, messages, openai, langchain, dspy or lm-eval"
+        "--format",
+        required=True,
+        metavar="NAME",
+        help="text, messages, openai, langchain, dspy or lm-eval",
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--overwrite", action="store_true")
