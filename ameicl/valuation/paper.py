@@ -6,6 +6,7 @@ from itertools import islice
 from typing import ClassVar
 
 import numpy as np
+from scipy.stats import norm
 from sklearn.linear_model import ElasticNet, ElasticNetCV, Ridge
 
 from ameicl.valuation.objectives import FALSE_SIGNAL
@@ -78,8 +79,8 @@ class Paper:
         count = self.subsets if budget is None else self._affordable_subsets(v, budget)
         rates, memberships, prompts = self._draw(v)
         trials = [v.trial(SUBSETS, each, self._queries(v)) for each in prompts[:count]]
-        signal = _beats_luck(v, trials)
-        return Search(trials, None, signal, budget, memberships[:count], rates[:count])
+        signal, dev = _has_signal(v, trials), np.arange(v.problem.dev)
+        return Search(trials, None, signal, budget, dev, memberships[:count], rates[:count])
 
     def values(self, v: Valuation, search: Search, eps: float | None, weight: float) -> Values:
         problem, gold = v.problem, v.problem.gold[: v.problem.dev]
@@ -103,10 +104,13 @@ class Paper:
         return Values.combine(clean, robust, weight, eps, stable_set, prompt, shown)
 
 
-def _beats_luck(v: Valuation, trials: Sequence[Trial]) -> bool:
-    """A permutation test of the best prompt's lead over the mean prompt."""
+def _has_signal(v: Valuation, trials: Sequence[Trial]) -> bool:
+    """Whether the best prompt beats a constant answer, with Bonferroni's correction for its
+    selection, and the mean prompt, in a permutation test."""
     logits, gold = np.concatenate([t.logits for t in trials]), v.problem.gold[: v.problem.dev]
     real = v.objective.per_call(logits, gold).mean(axis=-1)
+    if v.objective.constant_test(logits[real.argmax()], gold) <= norm.isf(FALSE_SIGNAL / len(real)):
+        return False
     shuffles = islice(v.objective.shuffled(logits, gold, v.rng().spawn(2)[1]), _PERMUTATIONS)
     as_large = sum(each.max() - each.mean() >= real.max() - real.mean() for each in shuffles)
     return bool((1 + as_large) / (1 + _PERMUTATIONS) <= FALSE_SIGNAL)

@@ -53,6 +53,11 @@ class Problem:
         return self.shots * float(self.example_tokens[: self.size].mean())
 
     @property
+    def shares(self) -> np.ndarray:
+        """The classes' true proportions, for which the dev set stands."""
+        return np.bincount(self.gold[: self.dev], minlength=self.classes) / self.dev
+
+    @property
     def call_tokens(self) -> float:
         return float(self.query_tokens[: self.dev].mean())
 
@@ -80,6 +85,13 @@ class Trial:
     logits: np.ndarray  # [prompts, calls, classes], each call's up to a constant
     direction: np.ndarray | None = None  # like logits
 
+    def only(self, calls: np.ndarray) -> "Trial":
+        """The same prompts on some of their calls, given as a mask [calls]."""
+        direction = None if self.direction is None else self.direction[:, calls]
+        return Trial(
+            self.stage, self.prompts, self.queries[:, calls], self.logits[:, calls], direction
+        )
+
     def perturbed(self, eps: float) -> "Trial":
         assert self.direction is not None
         return replace(self, logits=self.logits + eps * self.direction, direction=None)
@@ -104,6 +116,12 @@ class Valuation:
     objective: Objective
     seed: int
     prior: Sequence[Trial] = ()  # `Search.reusable` of an earlier pool, renumbered for this one
+
+    @property
+    def weighted(self) -> Objective:
+        """The objective for a search's own queries, among which rare classes may be oversampled."""
+        shares = tuple(self.problem.shares) if self.objective.macro else None
+        return replace(self.objective, shares=shares)
 
     def rng(self) -> np.random.Generator:
         """The method's random stream, from its start."""
@@ -134,21 +152,28 @@ class Search:
     prompt: np.ndarray | None  # None if the values decide it
     signal: bool
     budget: int | None  # the limit that it ran under
+    sample: np.ndarray  # dev queries, in their own proportions, that every random prompt met
     memberships: np.ndarray | None = None  # the paper's subsets, [subsets, examples]
     rates: np.ndarray | None = None  # [subsets]
 
+    def _on_sample(self, *stages: str) -> list[Trial]:
+        return [t.only(np.isin(t.queries[0], self.sample)) for t in of_stages(self.trials, *stages)]
+
     @property
     def random_trials(self) -> list[Trial]:
-        """Random prompts, all on the same dev queries."""
-        return of_stages(self.trials, PILOT, SUBSETS)
+        """Random prompts, all on `sample`."""
+        return self._on_sample(PILOT, SUBSETS)
 
     def scored(self, prompt: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """A prompt's (logits, queries): on those same queries, if so scored, then on fresh ones."""
-        return [
-            (trial.logits[row], trial.queries[row])
-            for trial in of_stages(self.trials, PILOT, FULL_EVALUATION, HALVING)
-            for row in np.flatnonzero((trial.prompts == prompt).all(axis=1))[:1]
-        ]
+        """A prompt's (logits, queries): on `sample`, if it was so scored, then on other queries.
+        Judge those others by `Valuation.weighted`."""
+        parts = []
+        for trial in of_stages(self.trials, PILOT, FULL_EVALUATION, HALVING):
+            for row in np.flatnonzero((trial.prompts == prompt).all(axis=1))[:1]:
+                logits, queries = trial.logits[row], trial.queries[row]
+                sampled = np.isin(queries, self.sample)
+                parts += [(logits[at], queries[at]) for at in (sampled, ~sampled) if at.any()]
+        return parts
 
     @property
     def to_replay(self) -> list[int]:
@@ -159,8 +184,8 @@ class Search:
 
     @property
     def reusable(self) -> list[Trial]:
-        """What an update builds on. Later trials ask pool rows, which a changed pool renumbers."""
-        return of_stages(self.trials, PILOT, RACE, LOCAL_SEARCH, FULL_EVALUATION)
+        """What an update builds on. Other queries may be pool rows, which an update renumbers."""
+        return self._on_sample(PILOT, RACE, LOCAL_SEARCH, FULL_EVALUATION)
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,10 +60,13 @@ def distinct_prompts(
 
 
 def stratified_order(
-    rng: np.random.Generator, labels: np.ndarray, shares: np.ndarray | None = None
+    rng: np.random.Generator,
+    labels: np.ndarray,
+    shares: np.ndarray | None = None,
+    to_the_end: bool = False,
 ) -> np.ndarray:
     """A shuffle whose every start has the classes in their own proportions, or in `shares`. With
-    `shares`, it ends where a class that has members runs out."""
+    `shares`, it ends where a class that has members runs out, unless it goes `to_the_end`."""
     order = rng.permutation(len(labels))
     counts = np.bincount(labels, minlength=0 if shares is None else len(shares))
     weights = counts if shares is None else shares
@@ -72,7 +75,7 @@ def stratified_order(
     for label in usable:
         mine = labels[order] == label
         place[mine] = (np.arange(counts[label]) + rng.random()) / weights[label]
-    end = min(((counts[usable] + 1) / weights[usable]), default=0.0)
+    end = np.inf if to_the_end else min(((counts[usable] + 1) / weights[usable]), default=0.0)
     return order[np.argsort(place, kind="stable")][: (place < end).sum()]
 
 

@@ -12,7 +12,6 @@ from games import Game, PairsGame
 from ameicl import InputError
 from ameicl.valuation.methods import METHODS
 from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE
-from ameicl.valuation.problem import Trial
 
 ADAPTIVE = METHODS["adaptive"]
 
@@ -94,7 +93,11 @@ def test_more_budget_gives_better_prompts():
         {"size": 6, "shots": 6, "dev": 4},
         {"classes": 12, "shots": 4},
         {"shares": [0.93, 0.07]},
-        {"size": 1500, "classes": 3, "shots": 3, "shares": [0.8, 0.19, 0.01]},
+        {"size": 400, "classes": 3, "shots": 3, "shares": [0.8, 0.19, 0.01]},
+        pytest.param(
+            {"size": 1500, "classes": 3, "shots": 3, "shares": [0.8, 0.19, 0.01]},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_every_setting_works_at_the_least_budget_named(shape):
@@ -135,11 +138,7 @@ def test_an_update_builds_on_the_queries_that_are_left(lost):
     game = Game(80)
     search, first = play(game, 80_000)
     asked = {"none": [], "the anchors": search.trials[1].queries, "all": search.trials[0].queries}
-    prior = []
-    for t in search.reusable:
-        kept = ~np.isin(t.queries[0], asked[lost])
-        direction = None if t.direction is None else t.direction[:, kept]
-        prior.append(Trial(t.stage, t.prompts, t.queries[:, kept], t.logits[:, kept], direction))
+    prior = [t.only(~np.isin(t.queries[0], asked[lost])) for t in search.reusable]
     update, second = play(game, prior=prior)
     assert (update.budget < 80_000) == (lost != "all")
     assert second.shown.min() >= 1

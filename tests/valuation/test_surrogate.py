@@ -16,7 +16,7 @@ def test_ppca_predicts_all_queries_from_its_anchors():
     logits += rng.normal(size=(60, 3)) + rng.normal(0, 0.1, logits.shape)
     ppca = PPCA.fit(queries, logits[:40] + rng.normal(0, 9, (40, 60, 1)), 2)
     assert np.sqrt(ppca.noise.mean()) == pytest.approx(0.1, rel=0.15)
-    anchors = ppca.anchors(np.ones(60), 4)
+    anchors = ppca.anchors(np.ones(60), 4, queries)
     factors, covariance = ppca.infer(anchors, logits[40:, 100 - anchors])
     variance = ppca.variance(covariance)
     predicted = ppca.predict(lambda logits, _: logits, factors, variance)
@@ -32,7 +32,8 @@ def test_anchors_are_the_queries_that_tell_most_for_their_tokens():
     ppca = PPCA.fit(np.arange(30), logits, 1)
     for dear, cheap in ((3, 7), (7, 3)):
         tokens[[dear, cheap]] = 5, 1
-        assert ppca.anchors(tokens, 1) == [cheap]
+        assert ppca.anchors(tokens, 1, np.arange(30)) == [cheap]
+        assert cheap not in ppca.anchors(tokens, 30, np.delete(np.arange(30), cheap))
 
 
 def test_the_regression_recovers_effects_of_examples_and_of_order():

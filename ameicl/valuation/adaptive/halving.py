@@ -9,21 +9,11 @@ from scipy.stats import norm
 
 from ameicl.valuation.adaptive.budget import BudgetedScorer
 from ameicl.valuation.adaptive.local_search import varied
+from ameicl.valuation.adaptive.queries import examples_outside, fresh_queries
 from ameicl.valuation.adaptive.surrogate import Estimator
 from ameicl.valuation.objectives import FALSE_SIGNAL
-from ameicl.valuation.problem import FULL_EVALUATION, HALVING, Problem, Trial, of_stages
-from ameicl.valuation.sampling import balanced_prompts, stratified_order
-
-
-def _fresh_queries(
-    problem: Problem, rng: np.random.Generator, evaluated: np.ndarray, shown: np.ndarray
-) -> np.ndarray:
-    """Unused dev queries, then pool rows outside the entrants, in the dev set's proportions."""
-    shares = np.bincount(problem.gold[: problem.dev], minlength=problem.classes)
-    dev = np.setdiff1d(np.arange(problem.dev), evaluated)
-    dev = dev[stratified_order(rng, problem.gold[dev])]
-    pool = problem.dev + np.flatnonzero(~np.isin(problem.sources[problem.dev :], shown))
-    return np.concatenate([dev, pool[stratified_order(rng, problem.gold[pool], shares)]])
+from ameicl.valuation.problem import FULL_EVALUATION, HALVING, Trial, of_stages
+from ameicl.valuation.sampling import balanced_prompts
 
 
 def successive_halving(
@@ -33,13 +23,14 @@ def successive_halving(
     finalists: np.ndarray,
     utilities: np.ndarray,
 ) -> tuple[np.ndarray, bool]:
-    """The winning prompt, and whether the leaders beat random prompts by more than luck."""
+    """The winning prompt, and whether the leaders beat random prompts and a constant answer."""
     problem, tuning, evaluated = estimator.problem, estimator.tuning, scorer.trials[0].queries[0]
     chosen = varied(finalists, tuning.entrants[0])
     entrants, earlier = finalists[chosen], utilities[chosen]
-    fresh = _fresh_queries(problem, rng, evaluated, entrants)
+    fresh = fresh_queries(estimator, rng, evaluated, entrants)
     logits = np.zeros((len(entrants), 0, problem.classes))
-    used, pairs = 0, []
+    used = 0
+    pairs: list[tuple[np.ndarray, ...]] = []
     for done, places in enumerate(tuning.entrants):
         entrants, logits, earlier = entrants[:places], logits[:places], earlier[:places]
         rounds, prompts = len(tuning.entrants) - done, len(entrants) + 1
@@ -61,11 +52,7 @@ def successive_halving(
         total += tuning.selected_weight * len(evaluated) * earlier
         order = np.argsort(-total, kind="stable")
         entrants, logits, earlier = entrants[order], logits[order], earlier[order]
-    evidence = _evidence_beyond_luck(estimator, scorer.trials)
-    if pairs:
-        leaders, rivals, gold = (np.hstack(part) for part in zip(*pairs, strict=True))
-        evidence += estimator.objective.paired_test(leaders, rivals, gold[0])
-    return entrants[0], bool(evidence > norm.isf(FALSE_SIGNAL))
+    return entrants[0], _has_signal(estimator, scorer.trials, pairs)
 
 
 def _under_random_prompts(
@@ -74,15 +61,34 @@ def _under_random_prompts(
     """Score the first queries, each under a random prompt that does not contain it."""
     problem, calls = estimator.problem, min(estimator.tuning.calls_per_random_prompt, len(queries))
     rows = queries[: len(queries) // calls * calls].reshape(-1, calls)
-    others = np.setdiff1d(np.arange(problem.size), problem.sources[queries])
+    others = examples_outside(problem, queries)
     prompts = balanced_prompts(rng, problem.by_class(others), problem.shots, len(rows))
     return scorer.run("baseline", prompts, rows)
 
 
-def _evidence_beyond_luck(estimator: Estimator, trials: list[Trial]) -> float:
-    """The best z-score against random prompts on the evaluation queries, where prompts were
-    selected, less what the luckiest of all scored prompts would show."""
-    gold, test = estimator.problem.gold[trials[0].queries[0]], estimator.objective.paired_test
-    leaders = [row for trial in of_stages(trials, FULL_EVALUATION) for row in trial.logits]
-    best = max((test(row, trials[0].logits, gold) for row in leaders), default=0.0)
-    return max(best - np.sqrt(2 * np.log(sum(len(trial.prompts) for trial in trials))), 0)
+def _has_signal(
+    estimator: Estimator, trials: list[Trial], pairs: list[tuple[np.ndarray, ...]]
+) -> bool:
+    """Test the leaders against random prompts and against a constant answer; both must pass.
+
+    `pairs` are the leaders' logits, random prompts' logits and the classes on fresh queries, whose
+    z-scores count in full. The evaluation queries selected the prompts, so a z-score there counts
+    only beyond what the luckiest of all scored prompts would show.
+    """
+    objective, gold = estimator.objective, estimator.problem.gold[trials[0].queries[0]]
+
+    def z_scores(leaders: np.ndarray, random: np.ndarray, gold: np.ndarray) -> list[float]:
+        return [
+            objective.paired_test(leaders, random, gold),
+            objective.constant_test(leaders, gold),
+        ]
+
+    evaluated = [row for trial in of_stages(trials, FULL_EVALUATION) for row in trial.logits]
+    best = np.max(
+        [z_scores(row, trials[0].logits, gold) for row in evaluated or trials[0].logits], axis=0
+    )
+    evidence = (best - np.sqrt(2 * np.log(sum(len(t.prompts) for t in trials)))).clip(min=0)
+    if pairs:
+        leaders, random, gold = (np.hstack(part) for part in zip(*pairs, strict=True))
+        evidence += z_scores(leaders, random, gold[0])
+    return bool(evidence.min() > norm.isf(FALSE_SIGNAL))

@@ -12,6 +12,7 @@ import numpy as np
 
 from ameicl.valuation.adaptive.budget import BudgetedScorer
 from ameicl.valuation.adaptive.ppca import PPCA
+from ameicl.valuation.adaptive.queries import examples_outside
 from ameicl.valuation.adaptive.surrogate import Estimator, Surrogate, eliminate
 from ameicl.valuation.problem import FULL_EVALUATION, LOCAL_SEARCH, Trial
 from ameicl.valuation.sampling import ascending_prompt, balanced_prompts
@@ -19,7 +20,7 @@ from ameicl.valuation.sampling import ascending_prompt, balanced_prompts
 
 @dataclass(frozen=True, eq=False)
 class _Ranking:
-    """Every prompt scored so far whose examples are still in the pool, best first."""
+    """Every prompt scored so far whose examples are in the pool and not queries, best first."""
 
     prompts: np.ndarray
     factors: np.ndarray
@@ -38,7 +39,8 @@ class _Ranking:
             rows.append((trial.prompts, factors, np.full(len(factors), full), utility))
         prompts, factors, evaluated, utility = map(np.concatenate, zip(*rows, strict=True))
         best_known = np.unique(prompts, axis=0, return_index=True)[1]
-        best_known = best_known[prompts[best_known].max(axis=1) < estimator.problem.size]
+        allowed = np.isin(prompts[best_known], examples_outside(estimator.problem, ppca.queries))
+        best_known = best_known[allowed.all(axis=1)]
         order = best_known[np.argsort(-utility[best_known], kind="stable")]
         return cls(prompts[order], factors[order], evaluated[order], utility[order])
 
@@ -88,7 +90,8 @@ def _propose(surrogate: Surrogate, ranking: _Ranking, rng: np.random.Generator) 
     """The paper's ordering of the best examples, then new prompts by their predicted utility."""
     estimator, regression, ppca = surrogate.estimator, surrogate.regression, surrogate.ppca
     problem, tuning = estimator.problem, estimator.tuning
-    shortlist = eliminate([(1.0, surrogate)], tuning.shortlist * problem.stable_per_class)
+    allowed = examples_outside(problem, ppca.queries)
+    shortlist = eliminate([(1.0, surrogate)], tuning.shortlist * problem.stable_per_class, allowed)
     members, utilities = problem.by_class(shortlist), np.zeros(problem.size)
     utilities[shortlist] = surrogate.utilities(shortlist)
     prompts = [balanced_prompts(rng, members, problem.shots, tuning.proposals // 3)]

@@ -54,20 +54,22 @@ class Adaptive:
         budget = self.planned_tokens(v) if budget is None else budget
         self.check_budget(v, budget)
         pilot_rng, race_rng, search_rng, halving_rng = v.rng().spawn(4)
-        estimator = Estimator(v.problem, v.objective, self.tuning)
+        estimator = Estimator(v.problem, v.weighted, self.tuning)
         scorer = BudgetedScorer(v, budget, self._prior(v))
-        if not scorer.trials:
-            pilot(estimator, scorer, pilot_rng)
+        sample = (
+            scorer.trials[0].queries[0] if scorer.trials else pilot(estimator, scorer, pilot_rng)
+        )
         ppca = estimator.ppca(scorer.trials[:1])
         count = self.tuning.anchors[v.problem.classes > 2]  # more classes, more numbers in a call
-        anchors = ppca.anchors(v.problem.query_tokens[ppca.queries], 2 * count)
+        # Every example is shown on the anchors, so none of them may be a pool row.
+        anchors = ppca.anchors(v.problem.query_tokens[ppca.queries], 2 * count, sample)
         race(estimator, scorer, race_rng, self._unseen(v), anchors[:count])
         finalists, utilities = local_search(estimator, scorer, search_rng, anchors)
         prompt, signal = successive_halving(estimator, scorer, halving_rng, finalists, utilities)
-        return Search(scorer.trials, prompt, signal, budget)
+        return Search(scorer.trials, prompt, signal, budget, sample)
 
     def values(self, v: Valuation, search: Search, eps: float | None, weight: float) -> Values:
-        problem, estimator = v.problem, Estimator(v.problem, v.objective, self.tuning)
+        problem, estimator = v.problem, Estimator(v.problem, v.weighted, self.tuning)
 
         def fit(trials: Sequence[Trial]) -> Surrogate:
             random = random_prompt_trials(trials)

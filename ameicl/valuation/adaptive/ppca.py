@@ -67,18 +67,18 @@ class PPCA:
         covariance = self._covariance(at)
         return np.tensordot(scaled, self.basis[:, at], ((1, 2), (1, 2))) @ covariance, covariance
 
-    def anchors(self, tokens: np.ndarray, count: int) -> np.ndarray:
-        """Greedy optimal design: the queries that tell most about all others for their `tokens`."""
+    def anchors(self, tokens: np.ndarray, count: int, eligible: np.ndarray) -> np.ndarray:
+        """Greedy optimal design: the `eligible` queries that tell most for their `tokens`."""
         flat = self.basis.reshape(len(self.basis), -1)
         weight = flat @ flat.T
         loadings = self.basis.transpose(1, 0, 2)
         noise = self.noise[:, None, None] * np.eye(loadings.shape[-1])
         chosen = np.zeros(0, int)
-        for _ in range(min(count, len(self.queries))):
+        for _ in range(min(count, len(eligible))):
             linked = self._covariance(chosen) @ loadings
             explained = np.linalg.solve(loadings.mT @ linked + noise, linked.mT @ weight @ linked)
             gain = np.trace(explained, axis1=1, axis2=2) / tokens
-            gain[chosen] = -np.inf
+            gain[chosen] = gain[~np.isin(self.queries, eligible)] = -np.inf
             chosen = np.append(chosen, gain.argmax())
         return self.queries[chosen]
 

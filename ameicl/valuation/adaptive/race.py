@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ameicl.valuation.adaptive.budget import BudgetedScorer, cover_tokens
+from ameicl.valuation.adaptive.queries import evaluation_queries, examples_outside
 from ameicl.valuation.adaptive.surrogate import Estimator, eliminate
 from ameicl.valuation.problem import PILOT, RACE, Trial, of_stages
-from ameicl.valuation.sampling import balanced_prompts, covering_count, stratified_order
+from ameicl.valuation.sampling import balanced_prompts, covering_count
 
 
 def random_prompt_trials(trials: Sequence[Trial]) -> list[Trial]:
@@ -15,22 +16,18 @@ def random_prompt_trials(trials: Sequence[Trial]) -> list[Trial]:
     return of_stages(trials, PILOT, RACE)
 
 
-def pilot(estimator: Estimator, scorer: BudgetedScorer, rng: np.random.Generator) -> None:
-    """Choose the evaluation queries, and score random prompts on all of them."""
+def pilot(estimator: Estimator, scorer: BudgetedScorer, rng: np.random.Generator) -> np.ndarray:
+    """Score random prompts on the evaluation queries. Returns the dev sample among them."""
     problem, tuning = estimator.problem, estimator.tuning
-    call, (fewest, usual, most) = problem.call_tokens, tuning.pilot_prompts
-    cover = cover_tokens(problem, np.arange(problem.size), tuning.fewest_anchors * call)
+    fewest, _, most = tuning.pilot_prompts
+    anchor_tokens = tuning.fewest_anchors * problem.call_tokens
+    cover = cover_tokens(problem, np.arange(problem.size), anchor_tokens)
     tokens = tuning.pilot_share * (scorer.left - cover)
-    # Without labelled pool rows to spare, the halving needs dev queries that nothing has seen.
-    spare = len(problem.gold) - problem.dev >= problem.dev
-    available = problem.dev if spare else max(1, round(tuning.evaluation_share * problem.dev))
-    # A larger budget buys both more queries and more prompts.
-    usual_tokens = usual * (problem.prompt_tokens + tuning.usual_queries * call)
-    wanted = round(tuning.usual_queries * np.sqrt(tokens / usual_tokens))
-    size = int(np.clip(wanted, min(tuning.fewest_queries, available), available))
-    queries = np.sort(stratified_order(rng, problem.gold[: problem.dev])[:size])
+    sample, extra = evaluation_queries(estimator, rng, tokens)
+    queries, members = np.r_[sample, extra], problem.by_class(examples_outside(problem, extra))
     count = int(np.clip(tokens // problem.tokens_for(queries), fewest, most))
-    scorer.run_all(PILOT, balanced_prompts(rng, problem.by_class(), problem.shots, count), queries)
+    scorer.run_all(PILOT, balanced_prompts(rng, members, problem.shots, count), queries)
+    return sample
 
 
 def race(

@@ -104,17 +104,20 @@ class Surrogate:
         return value, draws.std(axis=0)
 
 
-def eliminate(surrogates: Sequence[tuple[float, Surrogate]], per_class: int) -> np.ndarray:
+def eliminate(
+    surrogates: Sequence[tuple[float, Surrogate]], per_class: int, among: np.ndarray | None = None
+) -> np.ndarray:
     """Backward elimination to `per_class` examples a class, by the surrogates' weighted utilities.
 
     The weakest go a few at a time and the rest are judged again among themselves, so that the
     survivors' label biases cancel.
     """
     problem, tuning = surrogates[0][1].estimator.problem, surrogates[0][1].estimator.tuning
-    sizes = [len(members) for members in problem.by_class()]
+    sizes = [len(members) for members in problem.by_class(among)]
     # Where a class is too small for its places in a prompt, the others fill them.
     per_class = max(per_class, int(quotas(sizes, problem.shots)[0].max()) + 1)
-    examples, scores = np.arange(problem.size), np.zeros(len(problem.labels))
+    examples = np.arange(problem.size) if among is None else among
+    scores = np.zeros(len(problem.labels))
     while True:
         members = problem.by_class(examples)
         largest = max(map(len, members))

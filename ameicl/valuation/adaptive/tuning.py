@@ -21,6 +21,9 @@ class Tuning:
     fewest_queries: int = 8
     evaluation_share: float = 0.65  # of the dev set, if the pool has no fresh queries to spare
     most_components: int = 6
+    # Rare classes, under a macro objective
+    rare_share: float = 0.8  # of an even share, at least; near Neyman's allocation for F1 at 90/10
+    borrowed_share: float = 1 / 3  # of a class's spare rows, at most; a guess, not tuned
     # Race
     fewest_anchors: int = 2
     anchors: tuple[int, int] = (6, 4)  # for two classes, and for more; doubled in local search
