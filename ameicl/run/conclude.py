@@ -81,7 +81,7 @@ def _dev_figures(experiment: Experiment, found: Findings) -> tuple[DevFigures, l
     chosen = float(objective.score(own[0][0], gold))
     figures = DevFigures(chosen, True, len(gold), float(spread.mean()), spread.round(3).tolist())
     logits, queries = map(np.concatenate, zip(*own, strict=True))
-    offsets = helpful_offsets(logits, pool.problem.gold[queries], objective)
+    offsets = helpful_offsets(logits, pool.problem.gold[queries], experiment.valuation.weighted)
     return figures, None if offsets is None else offsets.tolist()
 
 
