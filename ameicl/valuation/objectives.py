@@ -118,14 +118,16 @@ class _MeanScore(Objective):
 
 
 class _Classification(Objective):
-    """An objective that depends only on which class was answered."""
+    """An objective that depends only on which class was answered. A call whose logits are all
+    -inf names no class: it is wrong, and costs no class any precision."""
 
     @abstractmethod
     def _per_answer(self, answers: np.ndarray, gold: np.ndarray) -> np.ndarray:
-        """`per_call`, from the answered classes [..., calls]."""
+        """`per_call`, from the answered classes [..., calls], which are -1 for none."""
 
     def per_call(self, logits: np.ndarray, gold: np.ndarray) -> np.ndarray:
-        return self._per_answer(logits.argmax(axis=-1), gold)
+        answers = logits.argmax(axis=-1)
+        return self._per_answer(answers - ((answers == 0) & np.isneginf(logits[..., 0])), gold)
 
     def shuffled(
         self, logits: np.ndarray, gold: np.ndarray, rng: np.random.Generator
@@ -182,6 +184,7 @@ class _MacroFScore(_Classification):
         weights, classes = self.weights(gold), max(answers.max(), gold.max()) + 1
         said = answers.reshape(-1, len(gold))
         rows, right = np.arange(len(said))[:, None], said == gold
+        said, named = said.clip(0), said >= 0
 
         def total(each: np.ndarray) -> np.ndarray:
             cells, each = rows * classes + said, np.broadcast_to(each, said.shape)
@@ -189,11 +192,12 @@ class _MacroFScore(_Classification):
                 -1, classes
             )
 
-        sizes = self._denominators(total(weights), np.bincount(gold, weights, classes))
+        sizes = self._denominators(total(weights * named), np.bincount(gold, weights, classes))
         counted = (sizes > 0).sum(axis=1, keepdims=True)
         inverse = 1 / np.where(sizes > 0, sizes, np.inf)
         scores = total(weights * right) * inverse
-        costs = self._denominators((scores * inverse)[rows, said], (scores * inverse)[:, gold])
+        slopes = scores * inverse
+        costs = self._denominators(slopes[rows, said] * named, slopes[:, gold])
         influence = len(gold) * weights * (right * inverse[:, gold] - costs)
         return ((scores.sum(axis=1, keepdims=True) + influence) / counted).reshape(answers.shape)
 
