@@ -14,7 +14,9 @@ LABELS = ("card", "card_lost", "ReportFraud")
 WORDS = ("card", "card lost", "report fraud")
 # A text's last character settles the answer: a label's words, those and more, or other words.
 SAYS = {"A": "card", "B": "card lost", "C": "report fraud", "D": "report fraud now", "E": "hello"}
-_MEANS = dict(zip("ABCDE", (*LABELS, "ReportFraud", "card"), strict=True))
+_MEANS = dict(zip("ABCDEF", (*LABELS, "ReportFraud", "card", "ReportFraud"), strict=True))
+# After F it leans the wrong way, which offsets can mend.
+_LESSONS = [*SAYS.items(), *SAYS.items(), *[("F", "card lost")] * 3, ("F", "report fraud")]
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.content }}"
     "{{ {'system': '\n', 'user': '>', 'assistant': eos_token}[m.role] }}{% endfor %}"
@@ -40,8 +42,8 @@ def talker():
 
     def transcript(form):
         text = rng.choice(["", f"Label each message. Reply with one of: {', '.join(WORDS)}.\n"])
-        kinds = rng.choices(list(SAYS), k=24)
-        text += "".join(form.format(f"{rng.randrange(200)} {k}", SAYS[k]) for k in kinds)
+        for kind, answer in rng.choices(_LESSONS, k=24):
+            text += form.format(f"{rng.randrange(200)} {kind}", answer)
         return tokenizer(text)["input_ids"][:112]
 
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)

@@ -23,8 +23,8 @@ def most_tokens(program: Program) -> int:
 def apply_generated(
     scorer: ProgramScorer, program: Program, queries: Sequence[Example]
 ) -> tuple[Outcome, np.ndarray]:
-    """The outcome of greedy generation, and which answers are no label. Logits are 1 for the
-    answer and 0 elsewhere, with one more column, after the classes, for answers that are no label.
+    """The outcome of greedy generation, and which answers are no label. Logits are 0 for the
+    answer and -inf elsewhere, so one that is no label names no class.
 
     The restricted answers serve as drafts. They cost nothing if `apply` has scored these queries.
     """
@@ -38,8 +38,8 @@ def apply_generated(
     places = {word: place for place, word in enumerate(program.layout.label_of)}
     answers = np.array([places.get(text, len(places)) for text in texts])
     invalid = answers >= [query.options or len(places) for query in queries]
-    answers[invalid] = len(places)
-    return replace(restricted, logits=1.0 * (answers[:, None] == range(len(places) + 1))), invalid
+    named = (answers[:, None] == range(len(places))) & ~invalid[:, None]
+    return replace(restricted, logits=np.where(named, 0.0, -np.inf)), invalid
 
 
 def _written(scorer: ProgramScorer, row: Row, guesses: list[int]) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from sklearn.metrics import accuracy_score, f1_score
 from support import example_rows
 from talker import LABELS, PLAIN, SAYS, WORDS, generated, rows, talker, talking_engine
 
@@ -17,7 +18,7 @@ from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
 from ameicl.scoring.wording import choose_wording, race_tokens, wordings
-from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE
+from ameicl.valuation.objectives import ACCURACY, MACRO_F1, MEAN_SCORE
 
 
 def fitted(engine, records, dev=None, shots=None, **options):
@@ -121,7 +122,7 @@ def test_the_search_counts_what_generation_gets_wrong(chat):
         each.score(prompt, dev[None])[0][0].argmax(axis=1) == gold
         for each in (pool, replace(pool, counts_outside=True))
     )
-    assert counted.tolist() == (outcome.logits.argmax(axis=1) == gold).tolist()
+    assert counted.tolist() == ACCURACY.per_call(outcome.logits, gold).tolist()
     assert counted.sum() < restricted.sum()
 
 
@@ -143,10 +144,10 @@ def test_generation_equals_transformers_in_under_two_passes(chat):
             ids = tokenizer(f"{start}{query.text}=")["input_ids"]
         texts.append(generated(ids, most_tokens(program)).partition("\n")[0].strip())
     assert set(texts) == set(SAYS.values())
-    labels = [*layout.task.labels, None]
-    assert [labels[i] for i in outcome.logits.argmax(axis=1)] == list(
-        map(layout.label_of.get, texts)
-    )
+    said, gold = [layout.label_of.get(text, "") for text in texts], [q.label for q in queries]
+    assert outcome.score(ACCURACY) == pytest.approx(100 * accuracy_score(gold, said))
+    f1 = f1_score(gold, said, labels=LABELS, average="macro")
+    assert outcome.score(MACRO_F1) == pytest.approx(100 * f1)
     assert invalid.tolist() == [text not in WORDS for text in texts]
 
 
