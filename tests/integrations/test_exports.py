@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from urllib.parse import unquote
 
 import numpy as np
@@ -14,6 +15,7 @@ from support import example_rows
 import ameicl
 from ameicl.cli.main import run
 from ameicl.engine.base import Request
+from ameicl.run.result import Run
 from ameicl.scoring.metrics import load_metric
 
 HOSTILE = "={x} {{y}} {% z %} </script><img src=x onerror=alert(1)>"
@@ -56,6 +58,73 @@ def test_messages(result):
         f"{q['content']} {a['content']}\n" for q, a in zip(turns[::2], turns[1::2], strict=True)
     )
     assert f"{system['content']}\n\n{shown}" == result.prompt
+
+
+def checked_body(result):
+    """The exported request, which has only the fields and types that the openai package knows."""
+    from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
+    from pydantic import TypeAdapter
+
+    body = json.loads(ameicl.export(result, "openai"))
+    adapter = TypeAdapter(CompletionCreateParamsNonStreaming)
+    checked = adapter.validate_python(body)
+    assert checked | {"messages": list(checked["messages"])} == body
+    return body
+
+
+def test_openai(result):
+    from jsonschema import Draft202012Validator
+
+    body = checked_body(result)
+    *shown, query = body["messages"]
+    assert shown == result.messages
+    assert query["content"].format(my_text=QUERY) == f"{{# {QUERY}\nTeam:"
+    assert (body["model"], body["temperature"]) == (result.about["model"]["name"], 0)
+    allows = Draft202012Validator(body["response_format"]["json_schema"]["schema"]).is_valid
+    assert all(allows({"label": label}) for label in result.task.labels)
+    assert not any(map(allows, [{"label": "other"}, {}, {"label": "1", "why": ""}]))
+
+
+def test_openai_leaves_free_text_free(tiny_engine):
+    found = free_text_run(tiny_engine, "loglik")
+    body = checked_body(found)
+    assert "response_format" not in body
+    assert (body["max_tokens"], body["stop"]) == (found.about["answer_tokens"], ["\n"])
+
+
+def changed(result, shots=3, **fields):
+    """The run with other words for its labels, and its first `shots` demonstrations."""
+    examples = replace(result.record.examples, prompt=result.demonstrations[:shots])
+    record = replace(result.record, words=("nil", "one up", "tech"), examples=examples, **fields)
+    layout = Run(record, "").program.layout
+    return Run(record, layout.prefix(examples.prompt))
+
+
+@pytest.mark.parametrize("shots", [0, 3])
+def test_every_format_is_in_the_labels_words(result, shots, tiny_engine, harness, tmp_path):
+    from langchain_core.prompts import FewShotPromptTemplate
+
+    found = changed(result, shots)
+    whole = ameicl.export(found, "text").format(my_text=QUERY)
+    said = [found.record.words[found.task.index[e.label]] for e in found.demonstrations]
+    assert re.findall("Team: (.*)", whole) == said
+    chain = FewShotPromptTemplate(**json.loads(ameicl.export(found, "langchain")))
+    assert chain.format(my_text=QUERY) == whole
+    body = checked_body(found)
+    assert [turn["content"] for turn in body["messages"][2::2]] == said
+    assert '"enum": ["nil", "one up", "tech"]' in json.dumps(body)
+    assert [turn.split("\n")[1] for turn in dspy_turns(found, tmp_path)[1][2::2]] == said
+    answers = [found.task.labels[1], "one up"]
+    for sample in harness(found, [{"my_text": QUERY, "answer": x} for x in answers])[1]:
+        assert_scored_as(sample, tiny_engine, whole, [" nil", " one up", " tech"])
+        assert int(sample["target"]) == 1
+
+
+def test_openai_opens_the_query_with_an_instruction_that_has_no_turn(result):
+    found = changed(result, 0, settings=replace(result.record.settings, chat=True))
+    [query] = checked_body(found)["messages"]
+    expected = f"{found.task.instruction}\n\n{{# {QUERY}\nTeam:"
+    assert query["content"].format(my_text=QUERY) == expected
 
 
 def test_langchain(result, whole):
