@@ -56,4 +56,4 @@ def value(
     path = None if out is None else Path(out)
     settings = Settings(**options)
     run = run_valuation((pool, dev, test), engine, settings, path, update, restart, progress)
-    return Result(run.record, run.prompt, run.rows, run.path)
+    return Result(run.record, run.prompt, run.rows, run.path, run.files)

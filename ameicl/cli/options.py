@@ -91,7 +91,7 @@ def add_task(parser: ArgumentParser) -> None:
         help=r"such as 'Review: {text}\nSentiment:'; any column can be a field",
     )
     group.add_argument(
-        "--instruction", type=escaped, metavar="TEXT", help="stands once, before the examples"
+        "--instruction", type=escaped, action="append", metavar="TEXT", help="stands once, before the examples; several are raced",
     )
     group.add_argument("--text-column", metavar="NAME", help="default: found by its name")
     group.add_argument("--label-column", metavar="NAME", help="default: found by its name")
@@ -110,7 +110,7 @@ def add_task(parser: ArgumentParser) -> None:
     )
     group.add_argument(
         "--shots",
-        type=positive,
+        type=int,
         metavar="M",
         help="examples in a prompt (default: 4 for two labels, else one a label)",
     )

@@ -18,18 +18,21 @@ def register(commands: Any) -> None:
         help="CSV, TSV, JSON, JSONL, Parquet or xlsx",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the --out file")
+    parser.add_argument(
+        "--mode", default="best", metavar="NAME", help="best (default), prompt, neighbours or readout"
+    )
     options.add_encoding(parser)
     parser.add_argument(
         "--no-offsets",
         dest="offsets",
         action="store_false",
-        help="leave out the fitted label offsets",
+        help="the fixed prompt, without its fitted label offsets",
     )
     options.add_engine(parser, "default: the run's own")
 
 
 def predict(arguments: Namespace) -> None:
-    """Label a file with a run's prompt."""
+    """Label a file with a run's best mode."""
     from ameicl.run.predict import predict as predicted
     from ameicl.run.reopen import spec_of
     from ameicl.run.result import Run
@@ -41,11 +44,12 @@ def predict(arguments: Namespace) -> None:
         arguments.file,
         spec,
         arguments.offsets,
+        mode=arguments.mode,
         encoding=arguments.encoding,
         out=arguments.out,
         overwrite=arguments.overwrite,
     )
-    remarks = [f"Wrote {len(found.records):,} rows to {arguments.out}"]
+    remarks = [f"Wrote {len(found.records):,} rows to {arguments.out}", f"mode {found.mode}"]
     counts = {"empty": found.empty, "shortened": found.shortened}
     counts |= {f"not labelled ({kind})": n for kind, n in found.skipped.items() if kind != "title"}
     counts["left out above the header"] = found.skipped.get("title", 0)

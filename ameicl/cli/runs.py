@@ -35,7 +35,14 @@ def register(commands: Any) -> None:
         help="never exceeded (default: a tenth of the paper's)",
     )
     parser.add_argument(
-        "--metric", metavar="NAME", help="accuracy; for free text loglik, exact, bleu or rouge"
+        "--metric", metavar="NAME", help="accuracy, macro-f1 (the default for uneven classes) or balanced-accuracy; "
+ "for free text loglik, exact, bleu or rouge"
+    )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="FILE", help="your own prompt, as text or JSON messages"
+    )
+    parser.add_argument(
+        "--embedder", metavar="NAME", help="a sentence-transformers model, or tfidf"
     )
     parser.add_argument(
         "--eps",
@@ -137,7 +144,7 @@ def example(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Test many prompts from a run's stable set: their mean, spread and worst."""
     from ameicl.data.files import write_text
-    from ameicl.reporting.summary import figure
+    from ameicl.reporting.summary import figure, measure_name
     from ameicl.run.evaluate import evaluate as evaluated
     from ameicl.run.reopen import spec_of
     from ameicl.run.result import Run
@@ -146,7 +153,7 @@ def evaluate(arguments: Namespace) -> None:
     spec = spec_of(result, **options.engine_options(arguments))
     found = evaluated(result, arguments.test, spec, arguments.prompts, encoding=arguments.encoding)
     print(
-        f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
+        f"Stable set, {measure_name(result)} of {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
         f"{figure(result, found['mean'])}, std {found['std']:.1f}, "
         f"worst {figure(result, found['worst'])}. Chosen prompt: {figure(result, found['chosen'])}."
     )

@@ -6,16 +6,22 @@ import numpy as np
 
 from ameicl.data.splits import is_empty
 from ameicl.data.task import Example
+from ameicl.programs.baseline import Baseline, baseline_program
 from ameicl.scoring.apply import fit_queries
 from ameicl.scoring.pool import FittedPool
 
 _TINY_LABEL_MASS = 0.01
 
 
-def check_test_rows(pool: FittedPool, test: Sequence[Example]) -> None:
-    """Raise InputError if a row could not be made to fit behind the longest possible prompt."""
+def check_test_rows(pool: FittedPool, test: Sequence[Example], baseline: Baseline | None) -> None:
+    """Raise InputError if a row could not be made to fit behind the longest possible prompt,
+    or behind the user's own."""
     longest = np.argsort(pool.problem.example_tokens)[len(pool.examples) - pool.shots :]
-    fit_queries(pool.scorer, [pool.program(longest)], [row for row in test if not is_empty(row)])
+    rows = [row for row in test if not is_empty(row)]
+    fit_queries(pool.scorer, [pool.program(longest)], rows)
+    if baseline:
+        own = baseline_program(baseline, pool.layout, pool.answer_tokens, pool.engine)
+        fit_queries(pool.scorer, [own], [*rows, *pool.queries])
 
 
 def rare_label_notes(pool: FittedPool) -> list[str]:

@@ -16,7 +16,7 @@ from ameicl.run.result import Run
 from ameicl.scoring.apply import apply, tokens_for
 from ameicl.scoring.metrics import Metric
 from ameicl.scoring.progress import showing
-from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE
+from ameicl.valuation.objectives import MEAN_SCORE, OBJECTIVES
 from ameicl.valuation.sampling import distinct_prompts
 
 
@@ -37,6 +37,8 @@ def evaluate(
     """Test different balanced prompts, in random order, from the stable set; and the chosen one."""
     if prompts < 1:
         raise InputError("prompts must be at least 1")
+    if not result.stable_set:
+        raise InputError("a run of 0 shots has no stable set; `predict` tests its prompt")
     table = read_table(test, "test", encoding)
     examples = [example for example in result.task.examples(table) if not is_empty(example)]
     labelled, stable = usable(examples, table.name), result.stable_set
@@ -44,8 +46,8 @@ def evaluate(
     members = [np.flatnonzero(classes == label) for label in np.unique(classes)]
     rng, shots = np.random.default_rng(seed), len(result.demonstrations)
     drawn = [[stable[i] for i in p] for p in distinct_prompts(rng, members, shots, prompts)]
-    objective = ACCURACY if result.task.labels else MEAN_SCORE
-    with reopened(result, engine, metric or result.record.settings.metric) as (scorer, program):
+    objective = OBJECTIVES[result.record.objective] if result.task.labels else MEAN_SCORE
+    with reopened(result, engine, metric or result.record.settings.metric) as (scorer, program, _):
         programs = [
             replace(program, demonstrations=each, rule=Restricted())
             for each in (*drawn, result.demonstrations)
@@ -54,4 +56,5 @@ def evaluate(
         with showing(scorer, "Evaluating", tokens, progress):
             *scores, chosen = (apply(scorer, each, examples).score(objective) for each in programs)
         about = {"model": scorer.engine.info.model, "test": table.name, "rows": len(labelled)}
+    about["objective"] = objective.name
     return about | spread(scores) | {"chosen": chosen, "prompts": scores}

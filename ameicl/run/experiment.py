@@ -1,4 +1,4 @@
-"""Run a method on a pool: the budget, the clean scores, then the robustness pass."""
+"""What is scored to choose a prompt, and how a budget is shared out among its steps."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,14 +15,27 @@ from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.progress import showing
 from ameicl.scoring.scorer import Usage
 from ameicl.valuation.methods import Method, find_method
-from ameicl.valuation.objectives import ACCURACY, MEAN_SCORE
+from ameicl.valuation.objectives import ACCURACY, MACRO_F1, MEAN_SCORE, OBJECTIVES, Objective
+from ameicl.valuation.zero_shot import ZeroShot
+from ameicl.programs.embedding import Embedder
+from ameicl.scoring.survey import Survey, survey, survey_tokens
+from ameicl.scoring.wording import choose_wording, race_tokens
 from ameicl.valuation.problem import BudgetTooSmall, Search, Trial, Valuation, Values
 
 _CLEAN_ONLY = "Values rest on clean scores only: {}."
+_NO_READOUT = "The budget left no room for the model to read the pool, so there is no readout."
+# Of a stated budget, or beside the default one, for comparing the modes on held-out rows.
+_COMPARISON_SHARE = 0.1
+# Classes are uneven if they are as concentrated as this share of as many even ones would be. Of
+# two, the larger then has two thirds of the rows.
+_UNEVEN = 0.9
 
 
 @dataclass(frozen=True, eq=False)
 class Findings:
+    pool: FittedPool  # in the wording that won
+    instructions: dict[str, float]  # the score of each, if several were raced
+    survey: Survey | None
     search: Search
     values: Values
     usage: Usage
@@ -31,13 +44,19 @@ class Findings:
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
+    """The wording is raced, the model reads the pool once, and the method searches."""
+
     pool: FittedPool
     settings: Settings
     method: Method
-    valuation: Valuation
+    objective: Objective
+    prior: Sequence[Trial]
+    embedder: Embedder | None  # None for the search alone
     replayer: EngineSpec | None  # gives the directions that the pool's engine cannot
-    clean_budget: int | None
     notes: list[str]
+    wording_tokens: int
+    survey_tokens: int  # 0 if the model does not read the pool
+    clean_budget: int | None  # the method's part of a stated budget
 
     @classmethod
     def plan(
@@ -46,48 +65,78 @@ class Experiment:
         settings: Settings,
         prior: Sequence[Trial] = (),
         method: Method | None = None,
+        embedder: Embedder | None = None,
     ) -> "Experiment":
         """Find whatever would stop the run, without scoring anything."""
-        method, budget = method or find_method(settings.method), settings.budget
-        objective = ACCURACY if pool.layout.answers else MEAN_SCORE
-        if budget is not None:
-            pool = replace(pool, counts_necessary=False)
-        valuation = Valuation(pool.problem, pool, objective, settings.seed, prior)
+        method = (method or find_method(settings.method)) if pool.shots else ZeroShot()
+        pool = replace(pool, counts_necessary=settings.budget is None)
         # The share does not depend on lambda, so that another lambda needs no other clean score.
-        needs_replay = bool(pool.layout.answers) and not pool.engine.has_hidden_states
+        needs_replay = bool(pool.layout.answers and pool.shots) and not pool.engine.has_hidden_states
         replayer, notes = _replayer(pool.engine, settings) if needs_replay else (None, [])
-        if budget is not None:
-            share = 1 - method.replay_share if needs_replay and not notes else 1
+        share = 1 - method.replay_share if needs_replay and not notes else 1
+        surveys = embedder is not None and bool(pool.layout.answers)
+        whole = cls(
+            *(pool, settings, method, objective_for(settings, pool), prior, embedder, replayer, notes),
+            wording_tokens=0 if prior else race_tokens(pool, settings.instructions),
+            survey_tokens=survey_tokens(pool, settings.seed) if surveys else 0,
+            clean_budget=None,
+        )
+        return whole if settings.budget is None else whole._within(settings.budget, share)
+
+    def _within(self, budget: int, share: float) -> "Experiment":
+        """The search comes first. Then the readout, and then the comparison, if they fit."""
+        spare = int(_COMPARISON_SHARE * budget) if self.embedder else 0
+        for read, kept in ((self.survey_tokens, spare), (self.survey_tokens, 0), (0, 0)):
+            clean = int((budget - self.wording_tokens - read - kept) * share)
             try:
-                method.check_budget(valuation, budget := int(budget * share))
+                self.method.check_budget(self._valuation(self.pool), clean)
             except BudgetTooSmall as error:
-                raise error.scaled(settings.budget or 0, share) from None
-        return cls(pool, settings, method, valuation, replayer, budget, notes)
+                scaled = error.scaled(budget, share)
+                continue
+            notes = self.notes + [_NO_READOUT] * (read < self.survey_tokens)
+            return replace(self, survey_tokens=read, clean_budget=clean, notes=notes)
+        raise BudgetTooSmall(budget, scaled.least + self.wording_tokens, scaled.purpose)
+
+    def _valuation(self, pool: FittedPool, read: Survey | None = None) -> Valuation:
+        return Valuation(pool.problem, pool, self.objective, self.settings.seed, self.prior)
 
     @property
     def planned_tokens(self) -> int:
-        """Exact for the paper's method under no budget; otherwise a limit that runs come near."""
-        return self.settings.budget or self.method.planned_tokens(self.valuation)
+        """To choose the prompt: a limit that runs come near."""
+        searching = self.clean_budget or self.method.planned_tokens(self._valuation(self.pool))
+        return self.wording_tokens + self.survey_tokens + searching
+
+    def comparison_tokens(self, spent: float) -> float:
+        """What the comparison on held-out rows may compute."""
+        usual = _COMPARISON_SHARE * (self.settings.budget or spent)
+        return min(usual, (self.settings.budget or np.inf) - spent)
 
     def run(self, progress: bool = False) -> Findings:
-        scorer, settings, notes = self.pool.scorer, self.settings, list(self.notes)
-        scorer.reset_usage()
-        tokens = self.clean_budget or (self.planned_tokens if progress else 1)
-        with showing(scorer, "Scoring prompts", tokens, progress, settings.budget is not None):
-            search = self.method.search(self.valuation, self.clean_budget)
+        pool, settings, notes = self.pool, self.settings, list(self.notes)
+        raced: list[tuple[str, float]] = []
+        read = None
+        pool.scorer.reset_usage()
+        tokens = self.planned_tokens if progress else 1
+        with showing(pool.scorer, "Scoring prompts", tokens, progress, settings.budget is not None):
+            if self.wording_tokens:
+                pool, raced = choose_wording(pool, settings.instructions, self.objective, settings.seed)
+            if self.embedder and pool.layout.answers:
+                read = survey(pool, self.embedder, self.objective, settings.seed, self.survey_tokens > 0)
+            valuation = self._valuation(pool, read)
+            search = self.method.search(valuation, self.clean_budget)
         if self.replayer:
             try:
-                search = self._replayed(search, self.replayer, progress)
+                search = self._replayed(pool, search, self.replayer, progress)
             except AmeiclError as error:  # the clean scores are paid for, and give a result
                 notes.append(_CLEAN_ONLY.format(f"the robustness pass failed ({error})"))
-        values = self.method.values(self.valuation, search, settings.eps, settings.robust_weight)
-        if self.replayer and values.eps is None and not notes:
+        values = self.method.values(valuation, search, settings.eps, settings.robust_weight)
+        if self.replayer and values.eps is None and notes == self.notes:
             notes.append(_CLEAN_ONLY.format("the budget left no room for robustness"))
-        return Findings(search, values, scorer.reset_usage(), notes)
+        return Findings(pool, dict(raced), read, search, values, pool.scorer.reset_usage(), notes)
 
-    def _replayed(self, search: Search, spec: EngineSpec, progress: bool) -> Search:
+    def _replayed(self, pool: FittedPool, search: Search, spec: EngineSpec, progress: bool) -> Search:
         """Add directions from the Hugging Face engine, once the other has let go of its device."""
-        pool, trials = self.pool, list(search.trials)
+        trials = list(search.trials)
         rows = {i: pool.rows(trials[i].prompts, trials[i].queries) for i in search.to_replay}
         expected = sum(pool.scorer.cost(each, necessary=True) for each in rows.values())
         left = (self.settings.budget or np.inf) - pool.scorer.usage.tokens
@@ -108,6 +157,18 @@ class Experiment:
                 _, direction = pool.score(trial.prompts, trial.queries, True, engine)
                 trials[index] = replace(trial, direction=direction)
         return replace(search, trials=trials)
+
+
+def objective_for(settings: Settings, pool: FittedPool) -> Objective:
+    """The one that was named, or else macro-F1 for uneven classes and accuracy for even ones."""
+    if not pool.layout.answers:
+        return MEAN_SCORE
+    if settings.metric is not None:
+        return OBJECTIVES[str(settings.metric)]
+    counts = np.bincount(pool.problem.gold)
+    counts = counts[counts > 1]  # a class of one row may be a typing error
+    uneven = counts.sum() ** 2 < _UNEVEN * len(counts) * np.square(counts).sum()
+    return MACRO_F1 if uneven and not pool.layout.task.multiple_choice else ACCURACY
 
 
 def _replayer(engine: Engine, settings: Settings) -> tuple[EngineSpec | None, list[str]]:

@@ -7,13 +7,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ameicl.data.files import write_text
+from ameicl.data.files import write_bytes
 from ameicl.errors import AmeiclError, InputError
 from ameicl.scoring.store import Store
 
 STORE = "scores.sqlite"
 RESULTS = ("values.csv", "prompt.txt", "result.json")
-_DERIVED = ("report.html", "evaluations.jsonl")
+CALLS = "calls.parquet"
+PREDICTIONS = {"test": "test_predictions.csv", "held-out": "held_out_predictions.csv"}
+PROGRAMS = {"readout": "readout.npz", "neighbours": "neighbours.npz"}
+_DERIVED = (CALLS, *PREDICTIONS.values(), *PROGRAMS.values(), "report.html", "evaluations.jsonl")
 
 # What stored scores depend on, in groups: the pool, the settings, the budget and the model.
 Identity = Mapping[str, Mapping[str, Any]]
@@ -102,13 +105,10 @@ def opened(path: Path | None) -> Iterator[Folder]:
                     each.rmdir()
 
 
-def write_results(folder: Path, files: Mapping[str, str]) -> None:
-    """Write the result files, keeping earlier ones that say something else."""
-
-    def differs(name: str) -> bool:
-        return (folder / name).exists() and (folder / name).read_bytes() != files[name].encode()
-
-    if any(map(differs, files)):
-        set_aside(folder, (*files, *_DERIVED))
-    for name, text in files.items():
-        write_text(folder / name, text)
+def write_results(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write the result files in order, keeping earlier ones that say something else."""
+    present = [name for name in files if (folder / name).exists()]
+    if any((folder / name).read_bytes() != files[name] for name in present):
+        set_aside(folder, (*reversed(RESULTS), *_DERIVED))
+    for name in (name for name in files if not (folder / name).exists()):
+        write_bytes(folder / name, files[name])

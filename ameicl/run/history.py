@@ -24,13 +24,17 @@ class History:
     trials: Sequence[Trial]
     held_out: bool | None = None  # whether dev came from the pool; the first format did not say
     verdicts: list[Any] = field(default_factory=list)  # a Python metric's: two texts and a score
+    instruction: str | None = None  # the wording that won; None if it is the task's own
+    words: Sequence[str] = ()
+    counts_outside: bool = False
 
     @classmethod
     def of(cls, pool: FittedPool, trials: Sequence[Trial], held_out: bool) -> "History":
         keys = [*(example.key for example in pool.splits.candidates), *pool.retired]
         verdicts = [[*texts, score] for texts, score in pool.scorer.verdicts.items()]
         classes = pool.problem.labels.tolist()
-        return cls(keys, classes, pool.shots, pool.splits.dev, trials, held_out, verdicts)
+        wording = pool.layout.task.instruction, list(pool.layout.words), pool.counts_outside
+        return cls(keys, classes, pool.shots, pool.splits.dev, trials, held_out, verdicts, *wording)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "History":

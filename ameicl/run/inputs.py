@@ -12,6 +12,7 @@ from ameicl.data.table import Source, read_table
 from ameicl.data.task import Example, infer_task
 from ameicl.data.task.labels import check_map
 from ameicl.errors import InputError
+from ameicl.programs.baseline import Baseline, read_baseline
 from ameicl.run.settings import Settings
 
 
@@ -19,6 +20,7 @@ from ameicl.run.settings import Settings
 class Inputs:
     splits: Splits
     test: list[Example] | None
+    baseline: Baseline | None = None
 
 
 def read_inputs(
@@ -41,7 +43,7 @@ def read_inputs(
             tables[-1] if settings.unlabelled else tables[0],
             settings.free_text,
             settings.template,
-            settings.instruction,
+            max(settings.instructions, key=len, default=None),  # the dearest, until they are raced
             settings.text_column,
             settings.label_column,
             settings.labels,
@@ -72,7 +74,8 @@ def read_inputs(
     test_rows = task.examples(test_table) if test_table else None
     if test_table and test_rows:
         usable(test_rows, test_table.name)
-    return Inputs(splits, test_rows)
+    baseline = None if settings.baseline is None else read_baseline(settings.baseline)
+    return Inputs(splits, test_rows, baseline)
 
 
 def fingerprint(examples: Iterable[Example]) -> str:

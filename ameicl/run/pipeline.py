@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,8 @@ from ameicl.data.table import Source
 from ameicl.engine.base import Engine, ModelInfo
 from ameicl.engine.factory import EngineSpec, has_revision
 from ameicl.errors import AmeiclError, InputError
+from ameicl.programs.embedding import load_embedder
+from ameicl.valuation.problem import Trial
 from ameicl.programs.layout import Layout
 from ameicl.run import checks
 from ameicl.run.conclude import conclude
@@ -27,7 +30,7 @@ from ameicl.valuation.methods import find_method
 
 log = logging.getLogger("ameicl")
 
-_NO_PART_IN_SCORES = ("eps", "robust_weight", "encoding")
+_NO_PART_IN_SCORES = ("eps", "robust_weight", "encoding", "baseline", "embedder")
 
 
 def run_valuation(
@@ -61,7 +64,7 @@ def run_valuation(
                 folder.check({"model": identity["model"]})
             experiment = plan(inputs, loaded, folder.store, settings, history)
             pool = experiment.pool
-            checks.check_test_rows(pool, inputs.test or [])
+            checks.check_test_rows(pool, inputs.test or [], inputs.baseline)
 
             # Nothing can refuse the command any more, so the folder may change.
             if restart:
@@ -72,18 +75,20 @@ def run_valuation(
                 log.warning(note)
             found = experiment.run(progress)
             if experiment.method.updatable and out:
-                finished = History.of(pool, found.search.reusable, held_out)
+                finished = History.of(found.pool, found.search.reusable, held_out)
                 folder.begin({"finished": finished.as_json()})
             if history:
                 folder.store.compact()
-            run = conclude(experiment, found, inputs.test, notes, progress)
+            run = conclude(experiment, found, inputs, notes, progress)
         seconds = round(max(time.perf_counter() - start, run.record.seconds), 1)
-        run = Run(replace(run.record, seconds=seconds), run.prompt, run.rows)
+        run = Run(replace(run.record, seconds=seconds), run.prompt, run.rows, files=run.files)
         return run.saved(out) if out else run
 
 
-def fit_pool(inputs: Inputs, engine: Engine, store: Store, settings: Settings) -> FittedPool:
-    layout = Layout.for_engine(inputs.splits.task, engine, settings.chat)
+def fit_pool(
+    inputs: Inputs, engine: Engine, store: Store, settings: Settings, words: Sequence[str] = ()
+) -> FittedPool:
+    layout = Layout.for_engine(inputs.splits.task, engine, settings.chat, tuple(words))
     scorer = ProgramScorer(engine, store, settings.metric)
     return FittedPool.fit(inputs.splits, scorer, layout, settings.shots)
 
@@ -91,12 +96,17 @@ def fit_pool(inputs: Inputs, engine: Engine, store: Store, settings: Settings) -
 def plan(
     inputs: Inputs, engine: Engine, store: Store, settings: Settings, history: History | None = None
 ) -> Experiment:
+    prior: Sequence[Trial] = ()
     if history is None:
-        return Experiment.plan(fit_pool(inputs, engine, store, settings), settings)
-    pool = fit_pool(inputs, engine, store, replace(settings, shots=settings.shots or history.shots))
-    pool.scorer.verdicts |= {(a, b): score for a, b, score in history.verdicts}
-    prior, retired = history.renumbered(inputs.splits.candidates)
-    return Experiment.plan(replace(pool, retired=retired), settings, prior)
+        pool = fit_pool(inputs, engine, store, settings)
+    else:  # earlier trials count only under the same wording and number of shots
+        task = replace(inputs.splits.task, instruction=history.instruction or inputs.splits.task.instruction)
+        inputs = replace(inputs, splits=replace(inputs.splits, task=task))
+        pool = fit_pool(inputs, engine, store, replace(settings, shots=history.shots), history.words)
+        pool.scorer.verdicts |= {(a, b): score for a, b, score in history.verdicts}
+        prior, retired = history.renumbered(inputs.splits.candidates)
+        pool = replace(pool, retired=retired, counts_outside=history.counts_outside)
+    return Experiment.plan(pool, settings, prior, embedder=load_embedder(settings.embedder))
 
 
 def _identity(inputs: Inputs, settings: Settings) -> dict[str, dict[str, Any]]:
@@ -160,5 +170,6 @@ def forecast(
     with engine.opened() as loaded:
         experiment = plan(inputs, loaded, Store(None), settings)
         tokens, fitted = experiment.planned_tokens, experiment.pool
+        tokens += round(experiment.comparison_tokens(tokens))
         rate = fitted.measured_rate()
     return Forecast(len(fitted.examples), fitted.shots, tokens, rate, tokens / rate)

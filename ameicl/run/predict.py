@@ -34,6 +34,7 @@ class Predictions:
     used_offsets: bool
     shortened: int
     empty: int
+    mode: str
     skipped: dict[str, int]  # rows that are not data, such as totals, by kind
 
     def to_frame(self) -> Any:
@@ -49,15 +50,22 @@ def predict(
     offsets: bool = True,
     progress: bool = True,
     *,
+    mode: str = "best",
     encoding: str | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
 ) -> Predictions:
-    """Label each record with the chosen prompt. Probabilities are shares among the labels.
+    """Label each record. Probabilities are shares among the labels.
 
+    `mode` is `prompt`, `neighbours`, `readout`, or the `best` of them on the run's held-out rows.
+    `offsets=False` implies `prompt`.
     With `out`, the rows are written to that file too, or refused before any is scored.
     """
-    task = result.task
+    if not offsets and mode not in ("best", "prompt"):
+        raise InputError(f"offsets belong to the mode prompt, not {mode}")
+    task, mode = result.task, mode if offsets else "prompt"
+    modes = result.record.modes if mode == "best" else (mode,)
+    result.program_for(modes[0])  # an unknown mode is refused before anything is read
     table = read_table(data, "input", encoding, [task.text_column, task.label_column])
     names = ["prediction", *(f"p_{label}" for label in task.labels)]
     if out is not None:
@@ -70,7 +78,7 @@ def predict(
     written = [example for example in examples if not is_empty(example)]
     if not written:
         raise InputError(f"{table.name} has no text to label")
-    with reopened(result, engine) as (scorer, program):
+    with reopened(result, engine, modes=modes) as (scorer, program, mode):
         if not offsets and task.labels:
             program = replace(program, rule=Restricted())
         with showing(scorer, "Predicting", tokens_for(scorer, program, written), progress):
@@ -82,7 +90,7 @@ def predict(
     if out is not None:
         writers.write(Path(out), overwrite, extended)
     empty = len(examples) - len(written)
-    return Predictions(extended.records, accuracy, used_offsets, shortened, empty, table.skipped)
+    return Predictions(extended.records, accuracy, used_offsets, shortened, empty, mode, table.skipped)
 
 
 def _answers(

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from ameicl.data.task import Example, Task
 from ameicl.run.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 
 
 _OPTIONAL = {"optional": True}  # such a field is left out of the file while it is None
@@ -20,6 +20,9 @@ class DevFigures:
     rows: int
     random: float
     random_prompts: list[float]
+    # The same by the run's objective, where that is not accuracy.
+    score: float | None = field(default=None, metadata=_OPTIONAL)
+    random_scores: list[float] | None = field(default=None, metadata=_OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,32 @@ class TestFigures:
     shortened: int
     accuracy_with_offsets: float | None = field(default=None, metadata=_OPTIONAL)
     random: float | None = field(default=None, metadata=_OPTIONAL)
+    macro_f1: float | None = field(default=None, metadata=_OPTIONAL)
+    generated_accuracy: float | None = field(default=None, metadata=_OPTIONAL)
+    invalid_answers: float | None = field(default=None, metadata=_OPTIONAL)  # percent
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of the comparison. Intervals hold the true figure 95 times in 100."""
+
+    name: str
+    rows: int
+    tokens_per_row: float
+    accuracy: float  # or a free-text task's metric
+    accuracy_interval: tuple[float, ...]
+    macro_f1: float | None = None
+    macro_f1_interval: tuple[float, ...] | None = None
+    balanced_accuracy: float | None = None
+    balanced_accuracy_interval: tuple[float, ...] | None = None
+    invalid: float | None = field(default=None, metadata=_OPTIONAL)  # percent of answers
+    vote_accuracy: float | None = field(default=None, metadata=_OPTIONAL)  # without the model
+
+    def by(self, objective: str) -> tuple[float, float, float]:
+        """The figure for an objective's name, and its interval."""
+        key = objective.replace("-", "_")
+        key = key if hasattr(self, key) else "accuracy"
+        return getattr(self, key), *getattr(self, f"{key}_interval")
 
 
 @dataclass(frozen=True)
@@ -71,6 +100,16 @@ class Record:
     examples: ChosenExamples
     seconds: float
     test: TestFigures | None = field(default=None, metadata=_OPTIONAL)
+    # Format 1 lacks the rest, and its runs are as these defaults say.
+    objective: str = "accuracy"
+    words: tuple[str, ...] = ()  # how the prompt writes each label, if not as it is
+    instructions: dict[str, float] = field(default_factory=dict)  # those raced, with their scores
+    mode: str = "prompt"
+    modes: tuple[str, ...] = ("prompt",)  # all that the run offers, best first
+    embedder: str | None = None
+    comparison: list[Entry] = field(default_factory=list)
+    compared_on: str | None = None  # "test", "held-out", or "reused" if the search saw the rows
+    comparison_tokens: int = 0  # computed on the pool's own rows, beside `tokens`
 
 
 def to_json(value: Any) -> Any:

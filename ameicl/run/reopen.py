@@ -1,6 +1,7 @@
 """Load a model for a finished run, and fit the run's program to it."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,8 @@ from ameicl.run.result import Run
 from ameicl.scoring.metrics import Metric
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
+
+log = logging.getLogger("ameicl")
 
 
 def spec_of(run: Run, **changes: Any) -> EngineSpec:
@@ -30,15 +33,31 @@ def spec_of(run: Run, **changes: Any) -> EngineSpec:
 
 @contextmanager
 def reopened(
-    run: Run, engine: Engine | EngineSpec | None, metric: str | Metric | None = None
-) -> Iterator[tuple[ProgramScorer, Program]]:
-    """On another model, the program loses what was fitted to the run's own."""
-    with (engine or spec_of(run)).opened() as loaded:
-        model, program = run.record.model, run.program
+    run: Run,
+    engine: Engine | EngineSpec | None,
+    metric: str | Metric | None = None,
+    modes: Sequence[str] = ("prompt",),
+) -> Iterator[tuple[ProgramScorer, Program, str]]:
+    """A scorer, and the first of the `modes` that the engine can run, with its program. On another
+    model, a program loses what was fitted to the run's own."""
+    model, source = run.record.model, engine or spec_of(run)
+    # Left to itself, a machine with a GPU takes vLLM, which gives a readout no hidden states.
+    if isinstance(source, EngineSpec) and source.engine == "auto" and run.record.engine.startswith("hf"):
+        source = replace(source, engine="hf") if modes[0] == "readout" else source
+    with source.opened() as loaded:
         same_model = loaded.info.model == model.name
         if same_model and not has_revision(loaded.info, model.revision):
             raise InputError(f"{model.name} has changed since this run was made")
+        for mode in modes:
+            program = run.program_for(mode)
+            lack = "the model that it was fitted to" if mode == "readout" and not same_model else program.needs(loaded)
+            if lack is None:
+                break
+            if mode == modes[-1]:
+                raise InputError(f"the mode {mode} needs {lack}")
+            log.warning("The mode %s needs %s, so the next best is used.", mode, lack)
         chat = program.layout.chat and (same_model or loaded.reads_chat)
-        layout = Layout.for_engine(run.task, loaded, chat or not loaded.reads_plain_text)
-        rule = Restricted() if run.task.labels and not same_model else program.rule
-        yield ProgramScorer(loaded, Store(None), metric), replace(program, layout=layout, rule=rule)
+        layout = Layout.for_engine(run.task, loaded, chat or not loaded.reads_plain_text, program.layout.words)
+        if isinstance(program.rule, Restricted) and not same_model:
+            program = replace(program, rule=Restricted())
+        yield ProgramScorer(loaded, Store(None), metric), replace(program, layout=layout), mode

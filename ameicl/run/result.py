@@ -1,9 +1,11 @@
 """A valuation's outcome, in memory or read from its folder."""
 
 import csv
+import io
 import json
 import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ameicl.data import cells
 from ameicl.data.task import Example, Task
 from ameicl.errors import InputError, first_line
+from ameicl.programs import storage
 from ameicl.programs.layout import Layout
 from ameicl.programs.program import Generated, Program, Restricted
 from ameicl.run import folder
@@ -21,7 +24,8 @@ from ameicl.run.record import FORMAT, Record, from_json, to_json
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS = ("row", "text", "label", "value", "generalization", "robustness", "stderr", "shown")
+_FIRST_COLUMNS = ("row", "text", "label", "value", "generalization", "robustness", "stderr", "shown")
+COLUMNS = (*_FIRST_COLUMNS, "label_doubt", "suggested_label")
 
 
 class Run:
@@ -33,7 +37,10 @@ class Run:
         prompt: str,
         rows: list[dict[str, Any]] | None = None,
         path: Path | None = None,
+        files: Mapping[str, bytes] | None = None,  # the folder's other files, if they are at hand
     ) -> None:
+        self.files = dict(files or {})
+        self._programs: dict[str, Program] = {}
         self.record = record
         self.prompt = prompt
         self.path = path
@@ -73,8 +80,17 @@ class Run:
             record = earlier if to_json(timed_alike) == to_json(earlier) else record
         about = json.dumps(to_json(record), indent=2, ensure_ascii=False) + "\n"
         texts = cells.to_csv(COLUMNS, self.rows), self.prompt, about
-        folder.write_results(path, dict(zip(folder.RESULTS, texts, strict=True)))
-        return type(self)(record, self.prompt, self.rows, path)
+        # result.json comes last, so that a folder that has it is whole.
+        results = dict(zip(folder.RESULTS, map(str.encode, texts), strict=True))
+        folder.write_results(path, self.files | results)
+        return type(self)(record, self.prompt, self.rows, path, self.files)
+
+    def file(self, name: str) -> bytes:
+        if name in self.files:
+            return self.files[name]
+        if self.path is None or not (self.path / name).is_file():
+            raise InputError(f"this run has no {name}; the command that made the run writes it")
+        return (self.path / name).read_bytes()
 
     @cached_property
     def about(self) -> dict[str, Any]:
@@ -90,7 +106,7 @@ class Run:
         with path.open(encoding="utf-8-sig", newline="") as file:
             try:
                 return [
-                    {name: _READERS.get(name, _number)(line[name]) for name in COLUMNS}
+                    {name: _READERS.get(name, _number)((_NOT_IN_FORMAT_1 | line)[name]) for name in COLUMNS}
                     for line in csv.DictReader(file)
                 ]
             except (KeyError, ValueError, TypeError, csv.Error) as error:
@@ -109,9 +125,36 @@ class Run:
     def program(self) -> Program:
         """The chosen prompt, as `predict` uses it."""
         record = self.record
-        layout = Layout(record.task, bool(record.settings.chat), record.system_role)
+        layout = Layout(record.task, bool(record.settings.chat), record.system_role, record.words)
         rule = Restricted(record.offsets) if record.task.labels else Generated()
         return Program(layout, record.examples.prompt, record.answer_tokens, rule)
+
+    def program_for(self, mode: str) -> Program:
+        if mode not in self.record.modes:
+            raise InputError(f"this run has no mode {mode!r}; it has {', '.join(self.record.modes)}")
+        if mode != "prompt" and mode not in self._programs:
+            data = self.file(folder.PROGRAMS[mode])
+            self._programs[mode] = storage.from_bytes(data, self.program.layout)
+        return self._programs.get(mode, self.program)
+
+    @cached_property
+    def scores(self) -> "pd.DataFrame":
+        """A line for each call of the search: its prompt, its query and the labels' logits."""
+        import pandas as pd
+
+        calls = pd.read_parquet(io.BytesIO(self.file(folder.CALLS)))
+        return calls.assign(prompt=[tuple(rows.tolist()) for rows in calls.prompt])
+
+    @cached_property
+    def predictions(self) -> list[dict[str, str]]:
+        """The default mode's answers on the test rows, or else on held-out ones."""
+        if not (self.task.labels and any(e.name == self.record.mode for e in self.record.comparison)):
+            return []
+        name = folder.PREDICTIONS["test" if self.record.compared_on == "test" else "held-out"]
+        text = self.file(name).decode("utf-8-sig")
+        csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+        lines = csv.DictReader(io.StringIO(text, newline=""))
+        return [{key: cells.unguard(cell) for key, cell in line.items()} for line in lines]
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -141,8 +184,11 @@ class Run:
         return self.record.tokens
 
 
+_NOT_IN_FORMAT_1 = {"label_doubt": "", "suggested_label": ""}
+
+
 def _number(cell: str) -> float:
     return float(cell) if cell else math.nan
 
 
-_READERS: dict[str, Any] = {"row": int, "shown": int, "text": cells.unguard, "label": cells.unguard}
+_READERS: dict[str, Any] = {"row": int, "shown": int, "text": cells.unguard, "label": cells.unguard, "suggested_label": cells.unguard}

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from ameicl.errors import InputError, require
 
 Metric = Callable[[str, str], float]  # (generated, reference) -> higher is better
-METRICS = ("accuracy", "loglik", "exact", "bleu", "rouge")
+CLASS_METRICS = ("accuracy", "macro-f1", "balanced-accuracy")
+METRICS = (*CLASS_METRICS, "loglik", "exact", "bleu", "rouge")
 PYTHON = "python:"  # starts the stored name of a metric that was given as a function
 
 

@@ -37,7 +37,7 @@ class Loads:
             table,
             False,
             settings.template,
-            settings.instruction,
+            next(iter(settings.instructions), None),
             *columns,
             settings.labels,
         )
