@@ -144,7 +144,7 @@ def example(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Test many prompts from a run's stable set: their mean, spread and worst."""
     from ameicl.data.files import write_text
-    from ameicl.reporting.summary import figure, measure_name
+    from ameicl.reporting.advice import figure, objective_name
     from ameicl.run.evaluate import evaluate as evaluated
     from ameicl.run.reopen import spec_of
     from ameicl.run.result import Run
@@ -153,7 +153,7 @@ def evaluate(arguments: Namespace) -> None:
     spec = spec_of(result, **options.engine_options(arguments))
     found = evaluated(result, arguments.test, spec, arguments.prompts, encoding=arguments.encoding)
     print(
-        f"Stable set, {measure_name(result)} of {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
+        f"Stable set, {objective_name(result)} of {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
         f"{figure(result, found['mean'])}, std {found['std']:.1f}, "
         f"worst {figure(result, found['worst'])}. Chosen prompt: {figure(result, found['chosen'])}."
     )

@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader
 
-from ameicl.reporting.summary import figure, findings, measure_name
+from ameicl.reporting.advice import advice, caption, objective_name, table
+from ameicl.reporting.mistakes import doubtful, mistakes
+from ameicl.reporting.summary import findings
 from ameicl.run.result import Run
 
 _ERROR_BARS = 80
 _SCATTERED = 2000
+_MOST_DOUBTFUL = 100
 _INK, _GREY = "#1f6feb", "#8b949e"
 _pages = Environment(loader=PackageLoader("ameicl.reporting"), autoescape=True, trim_blocks=True)
 
@@ -51,13 +54,13 @@ def _charts(result: Run, rows: list[dict[str, Any]]) -> dict[str, str]:
 
     def spread(axes: Any) -> None:
         axes.hist(
-            dev.random_prompts,
+            dev.random_scores or dev.random_prompts,
             bins=14,
             color=_GREY,
             label=f"{len(dev.random_prompts)} random prompts",
         )
-        axes.axvline(dev.accuracy, color=_INK, linewidth=2.5, label="chosen prompt")
-        axes.set(xlabel="dev accuracy (%)" if result.task.labels else "dev score", ylabel="prompts")
+        axes.axvline(dev.accuracy if dev.score is None else dev.score, color=_INK, linewidth=2.5, label="chosen prompt")
+        axes.set(xlabel=f"dev {objective_name(result)} (%)" if result.task.labels else "dev score", ylabel="prompts")
         axes.yaxis.get_major_locator().set_params(integer=True)
         axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
@@ -83,12 +86,18 @@ def _charts(result: Run, rows: list[dict[str, Any]]) -> dict[str, str]:
     )
 
 
+def _overview(result: Run) -> dict[str, Any]:
+    """What the page and a notebook both show."""
+    compared = {"caption": caption(result), "table": table(result), "advice": advice(result)} if result.record.comparison else None
+    turns = result.messages if result.record.settings.chat else None
+    return {"prompt": result.prompt, "turns": turns, "findings": findings(result), "comparison": compared}
+
+
 def report(result: Run) -> str:
     """The page's HTML."""
-    rows = _valued(result)
-    headline = result.record.test or result.record.dev
+    rows, suspects = _valued(result), doubtful(result)
     numbers = ("value", "stderr", "generalization", "robustness")
-    table = [
+    examples = [
         [
             row["row"],
             row["text"],
@@ -100,19 +109,16 @@ def report(result: Run) -> str:
     ]
     return _pages.get_template("report.html").render(
         record=result.record,
-        prompt=result.prompt,
-        findings=findings(result),
-        measure=f"{'test' if result.record.test else 'dev'} {measure_name(result)}",
-        chosen=figure(result, headline.accuracy),
-        random=None if headline.random is None else figure(result, headline.random),
-        charts=_charts(result, rows),
-        table=table,
+        mistakes=mistakes(result),
+        doubtful=suspects[:_MOST_DOUBTFUL],
+        doubtful_count=len(suspects),
+        charts=_charts(result, rows) if rows else {},
+        examples=examples,
+        **_overview(result),
     )
 
 
 def notebook_view(result: Run) -> str:
     rows = _valued(result)
     ends = rows if len(rows) <= 10 else rows[:5] + rows[-5:]
-    return _pages.get_template("notebook.html").render(
-        prompt=result.prompt, findings=findings(result), rows=ends
-    )
+    return _pages.get_template("notebook.html").render(rows=ends, **_overview(result))
