@@ -36,6 +36,7 @@ class Findings:
     pool: FittedPool  # in the wording that won
     instructions: dict[str, float]  # the score of each, if several were raced
     survey: Survey | None
+    valuation: Valuation
     search: Search
     values: Values
     usage: Usage
@@ -132,7 +133,7 @@ class Experiment:
         values = self.method.values(valuation, search, settings.eps, settings.robust_weight)
         if self.replayer and values.eps is None and notes == self.notes:
             notes.append(_CLEAN_ONLY.format("the budget left no room for robustness"))
-        return Findings(pool, dict(raced), read, search, values, pool.scorer.reset_usage(), notes)
+        return Findings(pool, dict(raced), read, valuation, search, values, pool.scorer.reset_usage(), notes)
 
     def _replayed(self, pool: FittedPool, search: Search, spec: EngineSpec, progress: bool) -> Search:
         """Add directions from the Hugging Face engine, once the other has let go of its device."""
