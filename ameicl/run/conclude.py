@@ -153,7 +153,7 @@ def _dev_figures(found: Findings, objective: Objective) -> tuple[DevFigures, lis
     scores = () if objective is plain else by(objective)
     figures = DevFigures(chosen, True, len(gold), float(np.mean(spread)), spread, *scores)
     logits, queries = map(np.concatenate, zip(*own, strict=True))
-    offsets = helpful_offsets(logits, pool.problem.gold[queries], experiment.valuation.weighted)
+    offsets = helpful_offsets(logits, pool.problem.gold[queries], found.valuation.weighted)
     return figures, None if offsets is None else offsets.tolist()
 
 
