@@ -18,7 +18,7 @@ from ameicl.run.experiment import Experiment, Findings
 from ameicl.run.inputs import Inputs
 from ameicl.run.record import FORMAT, ChosenExamples, DevFigures, ModelVersion, Record, TestFigures
 from ameicl.run.result import Run
-from ameicl.scoring.apply import apply
+from ameicl.scoring.apply import apply, tokens_for
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.progress import showing
 from ameicl.valuation.objectives import ACCURACY, MACRO_F1, MEAN_SCORE, Objective
@@ -33,14 +33,15 @@ def conclude(
     experiment: Experiment, found: Findings, inputs: Inputs, notes: list[str], progress: bool
 ) -> Run:
     pool, settings, values, usage = found.pool, experiment.settings, found.values, found.usage
-    dev, offsets = _dev_figures(found, experiment.objective)
+    allowed = experiment.comparison_tokens(usage.tokens)
+    dev, offsets = _dev_figures(found, experiment.objective, allowed)
     programs = _programs(experiment, found, inputs, offsets)
     comparison = Comparison(pool, experiment.objective, programs, found.survey, settings.seed)
 
     # The mode is settled on the pool's own rows, before any test row is scored.
     used = _used_queries(found)
     names = [name for name in comparison.names if inputs.test is None or name in MODES]
-    allowed = experiment.comparison_tokens(usage.tokens + pool.scorer.usage.tokens)
+    allowed -= pool.scorer.usage.tokens
     with showing(pool.scorer, "Comparing on held-out rows", allowed, progress, capped=True):
         measured = comparison.held_out(names, used, allowed)
     modes, spent = comparison.ranked_modes(measured), pool.scorer.reset_usage()
@@ -136,7 +137,7 @@ def _plain_objective(pool: FittedPool) -> Objective:
     return ACCURACY if pool.layout.answers else MEAN_SCORE
 
 
-def _dev_figures(found: Findings, objective: Objective) -> tuple[DevFigures, list[float] | None]:
+def _dev_figures(found: Findings, objective: Objective, allowed: float) -> tuple[DevFigures, list[float] | None]:
     """The chosen and random prompts on the dev queries, and the chosen one's label offsets."""
     pool, prompt = found.pool, found.values.prompt
     random, own = found.search.random_trials, found.search.scored(prompt)
@@ -153,6 +154,11 @@ def _dev_figures(found: Findings, objective: Objective) -> tuple[DevFigures, lis
     scores = () if objective is plain else by(objective)
     figures = DevFigures(chosen, True, len(gold), float(np.mean(spread)), spread, *scores)
     logits, queries = map(np.concatenate, zip(*own, strict=True))
+    if pool.counts_outside:  # then the search's logits are not those that offsets are added to
+        program, asked_rows = pool.program(prompt), [pool.queries[i] for i in queries.tolist()]
+        if tokens_for(pool.scorer, program, asked_rows) > allowed / 2:
+            return figures, None
+        logits = apply(pool.scorer, program, asked_rows).logits
     offsets = helpful_offsets(logits, pool.problem.gold[queries], found.valuation.weighted)
     return figures, None if offsets is None else offsets.tolist()
 
