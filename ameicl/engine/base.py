@@ -85,6 +85,7 @@ class Engine(ABC):
     # What it can give.
     logprobs: Literal["exact", "top", "none"] = "exact"  # "top": bounds for unlikely labels
     has_hidden_states = False  # robustness directions need them
+    layers = 0  # decoder blocks, if their outputs can be read
     reads_plain_text = True
 
     @property
@@ -101,7 +102,8 @@ class Engine(ABC):
 
     @abstractmethod
     def read(self, requests: Sequence[Request], **wanted: Any) -> Readings:
-        """One row for each call. `wanted` are the options of a `Job`, such as `normalize`."""
+        """One row for each call. `wanted` are the options of a `Job`, such as `normalize`.
+        `pooled` asks for the means of the `layers` over each query."""
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], steps: int) -> Generation:

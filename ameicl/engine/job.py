@@ -134,6 +134,11 @@ class Job:
         return sum(map(length, ordered)) - sum(shared_lengths(ordered))
 
     @property
+    def state_scores(self) -> int:
+        """What the states of one call count for, against a limit on scores."""
+        return 1024 * (self.hidden + 2 * len(self.layers))
+
+    @property
     def width(self) -> int:
         return max((len(labels.tokens) for labels in self.labels), default=0)
 

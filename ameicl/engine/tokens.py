@@ -12,7 +12,7 @@ import numpy as np
 from ameicl.engine.base import Engine, Frame, Generation, Prefix, Request
 from ameicl.engine.chat import ChatTemplate
 from ameicl.engine.encoding import Encoder
-from ameicl.engine.job import Ids, Job, Labels, Readings, length, pack
+from ameicl.engine.job import Ids, Job, Labels, Readings, length, pack, shared_length
 from ameicl.errors import EngineError, InputError
 
 # Ids that are spelled out in full at one time (4 bytes each), however large the request.
@@ -48,6 +48,8 @@ class TokenEngine(Engine):
         """Raise InputError if the job cannot be scored as it stands."""
         if (job.gold is not None or job.hidden) and not self.has_hidden_states:
             raise InputError(f"robustness needs hidden states, which {self.name} does not give")
+        if job.layers and not self.layers:
+            raise InputError(f"{self.name} cannot read the layers of {self.info.model}")
         for context, labels in zip(job.contexts, job.labels, strict=True):
             if not context:
                 raise InputError("there is no token before the label: prefix and query are empty")
@@ -124,8 +126,9 @@ class TokenEngine(Engine):
 
         return lru_cache(1024)(answers)
 
-    def job(self, requests: Sequence[Request], **wanted: Any) -> Job:
+    def job(self, requests: Sequence[Request], pooled: bool = False, **wanted: Any) -> Job:
         contexts: list[Ids] = []
+        starts: list[int] = []
         label_sets: list[Labels] = []
         for request in requests:
             # A chat template writes its own beginning-of-sequence token, or goes without.
@@ -134,8 +137,13 @@ class TokenEngine(Engine):
             ids, sets = self.encoder.calls(*texts, add_bos=is_plain)
             contexts += ids
             label_sets += sets
+            if pooled:
+                head = self.encoder.encode(texts[0])
+                head = self.encoder.start(head) if is_plain else head
+                # The first position of all holds a huge state that says nothing of the text.
+                starts += [min(max(shared_length(head, x), 1), length(x) - 1) for x in ids]
         gold = [each for request in requests for each in request.gold or ()]
-        return Job(contexts, label_sets, gold or None, **wanted)
+        return Job(contexts, label_sets, gold or None, pooled_from=starts or None, **wanted)
 
     def requests(self, *arguments: Any, **named: Any) -> Iterator[list[Request]]:
         for part in super().requests(*arguments, **named):

@@ -35,9 +35,10 @@ class _Request:
     parts: list[tuple[Sequence[int], Readings]] = field(default_factory=list)
 
     @property
-    def kind(self) -> tuple[bool, ...]:
+    def kind(self) -> tuple[object, ...]:
         job = self.job
-        return job.gold is None, job.normalize, job.top, job.hidden
+        states = job.hidden, job.layers, job.pooled_from is None
+        return job.gold is None, job.normalize, job.top, *states
 
     def take(self, tokens: int, engine: TokenEngine) -> tuple[list[int], Job, int]:
         """The next calls, worth about `tokens`, and what they are worth."""
@@ -74,6 +75,7 @@ def _joined(jobs: Sequence[Job]) -> Job:
         labels=[labels for job in jobs for labels in job.labels],
         gold=None if jobs[0].gold is None else [gold for job in jobs for gold in job.gold or ()],
         keep=[ids for job in jobs for ids in job.keep],
+        pooled_from=[first for job in jobs for first in job.pooled_from or ()] or None,
     )
 
 

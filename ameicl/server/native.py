@@ -103,6 +103,8 @@ class TokensRequest(Body):
     normalize: bool = True
     top: bool = False
     hidden: bool = False
+    layers: Many[Index] = Field([], description="Decoder blocks, from 1, whose outputs are wanted")
+    pooled_from: Many[Index] | None = Field(None, description="Where each call's mean starts")
 
 
 def _job(body: TokensRequest, service: Service) -> Job:
@@ -118,13 +120,15 @@ def _job(body: TokensRequest, service: Service) -> Job:
     labels = [sets[call.labels] for call in body.calls]
     sizes = (call.shared + len(call.tokens) for call in body.calls)
     tokens = sum((size + s.longest) * len(s.paths) for size, s in zip(sizes, labels, strict=True))
-    service.admit(tokens, len(labels) * (max(len(s.tokens) for s in sets) + 1024 * body.hidden))
+    job = Job([], labels, body.gold, body.normalize, body.top, body.hidden)
+    job = replace(job, layers=tuple(body.layers), pooled_from=body.pooled_from)
+    service.admit(tokens, len(labels) * (max(len(s.tokens) for s in sets) + job.state_scores))
     contexts = [b""]
     for call in body.calls:
         if call.shared > length(contexts[-1]):
             raise InputError("a call shares more tokens than the call before it has")
         contexts.append(contexts[-1][: call.shared * WIDTH] + service.ids(call.tokens))
-    return Job(contexts[1:], labels, body.gold, body.normalize, body.top, body.hidden)
+    return replace(job, contexts=contexts[1:])
 
 
 @router.post("/score/tokens")
@@ -151,6 +155,7 @@ def engine(service: Served) -> dict[str, Any]:
         "name": service.engine.name,
         "info": asdict(service.engine.info),
         "has_hidden_states": service.engine.has_hidden_states,
+        "layers": service.engine.layers,
         "batch_tokens": service.engine.batch_tokens,
         "limits": asdict(limits),
         "tokenizer": tokenizer.backend_tokenizer.to_str(),

@@ -41,7 +41,7 @@ class _Replica:
 
     def describe(self) -> tuple[Any, ...]:
         e = self._engine()
-        return os.getpid(), e.name, e.info, e.has_hidden_states, e.batch_tokens
+        return os.getpid(), e.name, e.info, e.has_hidden_states, e.layers, e.batch_tokens
 
     def run(self, job: Job) -> Readings:
         return self._engine().run(job)
@@ -72,7 +72,7 @@ class RayEngine(TokenEngine):
         self._reservation: Any = None
         try:
             self._plan(spec)
-            name, self.info, self.has_hidden_states, batch_tokens = self._start()
+            name, self.info, self.has_hidden_states, self.layers, batch_tokens = self._start()
         except BaseException:
             self.close()
             raise

@@ -32,6 +32,7 @@ class RemoteEngine(TokenEngine):
         self._model = _model(about)
         self.info = ModelInfo(**about["info"])
         self.has_hidden_states = about["has_hidden_states"]
+        self.layers = about.get("layers", 0)
         self.batch_tokens = about["batch_tokens"]
         self._request_tokens = min(
             about["limits"]["request_tokens"], about["limits"]["body_bytes"] // 8
@@ -45,7 +46,7 @@ class RemoteEngine(TokenEngine):
         self.name = f"ameicl server at {self._connection.url}, running {running}"
 
     def _parts(self, job: Job) -> Iterator[range]:
-        step = max(1, self._request_scores // (job.width + 1024 * job.hidden))
+        step = max(1, self._request_scores // (job.width + job.state_scores))
         for calls in job.slices(self._request_tokens):
             yield from (calls[at : at + step] for at in range(0, len(calls), step))
 
@@ -99,6 +100,8 @@ def _body(job: Job) -> dict[str, Any]:
         "normalize": job.normalize,
         "top": job.top,
         "hidden": job.hidden,
+        # A server that has no layers to give refuses these fields.
+        **({"layers": job.layers, "pooled_from": job.pooled_from} if job.layers else {}),
     }
 
 

@@ -105,8 +105,6 @@ class HFEngine(TokenEngine):
 
     def check(self, job: Job) -> None:
         super().check(job)
-        if job.layers and not self.layers:
-            raise InputError(f"the decoder blocks of {self.info.model} cannot be found")
         if not all(0 < layer < self.layers for layer in job.layers):
             raise InputError(f"layers must lie between 1 and {self.layers - 1}: {job.layers}")
         if job.pooled_from is not None:
