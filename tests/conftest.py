@@ -12,6 +12,9 @@ if not torch.cuda.is_available():
 from support import EXAMPLE, tiny_model, tiny_tokenizer
 
 import ameicl
+from ameicl.programs import embedding
+
+embedding.DEFAULT_EMBEDDER = embedding.TFIDF  # which needs no download
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import settings

@@ -1,19 +1,26 @@
 """Run a program on rows that played no part in choosing it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from ameicl.data.splits import classes_of
 from ameicl.data.task import Example
 from ameicl.errors import InputError
 from ameicl.programs.context import ContextWindow
+from ameicl.programs.neighbours import NeighboursProgram
 from ameicl.programs.program import Program, Restricted
-from ameicl.scoring.scorer import ProgramScorer, Row
+from ameicl.programs.readout import LinearProgram, text_features
+from ameicl.scoring.retrieval import Retrieval
+from ameicl.scoring.scorer import ProgramScorer, Row, possible
+from ameicl.scoring.states import fitted_request, read_features
 from ameicl.valuation.objectives import Objective
 
 _QUERIES_PER_ROW = 256
+_QUERIES_AT_ONCE = 4096  # bounds the states and prompts that are in memory
 _CALLS_PER_RANDOM_PROMPT = 16
 
 
@@ -23,6 +30,12 @@ class Outcome:
     gold: np.ndarray  # [queries]
     counted: np.ndarray  # [queries] has a label, and is not shown by its own prompt
     shortened: int = 0
+    # The part of the logits that only moves decisions, such as towards rare classes for macro-F1.
+    lean: Sequence[float] | None = None
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return softmax(self.logits if self.lean is None else self.logits - self.lean, axis=1)
 
     def score(self, objective: Objective) -> float:
         if not self.counted.any():
@@ -39,19 +52,55 @@ def fit_queries(
     return window.fit_queries(prompts, queries, programs[0].answer_tokens)
 
 
-def rows_of(scorer: ProgramScorer, program: Program, queries: Sequence[Example]) -> list[Row]:
-    """Equal arguments make equal batches, and so equal numbers in any dtype."""
+def rows_of(
+    scorer: ProgramScorer, program: Program, queries: Sequence[Example], held_out: bool = False
+) -> list[Row]:
+    """The calls in order. Equal arguments make equal batches, and so equal numbers in any dtype."""
+    if isinstance(program, NeighboursProgram):
+        found = (Retrieval.of(scorer, program, part, held_out) for part in _parts(queries))
+        return [row for each in found for row in each.rows(range(len(each.queries)))]
     fitted = fit_queries(scorer, [program], queries)
-    starts = range(0, len(fitted), _QUERIES_PER_ROW)
-    return [(program, fitted[at : at + _QUERIES_PER_ROW]) for at in starts]
+    return [(program, part) for part in _parts(fitted, _QUERIES_PER_ROW)]
 
 
-def apply(scorer: ProgramScorer, program: Program, queries: Sequence[Example]) -> Outcome:
-    rows = rows_of(scorer, program, queries)
-    logits = np.concatenate([scorer.score(part)[0] for part in (rows[:-1], rows[-1:]) if part])
-    if isinstance(program.rule, Restricted) and program.rule.offsets is not None:
-        logits += program.rule.offsets
-    return _outcome(rows, queries, logits)
+def apply(
+    scorer: ProgramScorer, program: Program, queries: Sequence[Example], held_out: bool = False
+) -> Outcome:
+    """`held_out` keeps each query's own text out of its neighbours."""
+    if lacking := program.needs(scorer.engine):
+        raise InputError(f"this mode needs {lacking}, which {scorer.engine.name} does not give")
+    offsets = program.rule.offsets if isinstance(program.rule, Restricted) else None
+    if not isinstance(program, LinearProgram | NeighboursProgram):
+        rows = rows_of(scorer, program, queries)
+        logits = np.concatenate([scorer.score(part)[0] for part in (rows[:-1], rows[-1:]) if part])
+        return _outcome(rows, queries, logits if offsets is None else logits + offsets)
+    task, shortened = program.layout.task, 0
+    logits = np.empty((len(queries), len(task.labels) or 1), np.float32)
+    for part, into in zip(_parts(queries), _parts(logits), strict=True):
+        if isinstance(program, LinearProgram):
+            scores, count = _linear_logits(scorer, program, part)
+        else:
+            scores, count = Retrieval.of(scorer, program, part, held_out).logits()
+        into[:] = possible(scores if offsets is None else scores + offsets, part)
+        shortened += count
+    all_count = held_out or isinstance(program, LinearProgram)
+    counted = np.array([bool(q.label) and (all_count or not program.shows(q)) for q in queries])
+    return Outcome(logits, classes_of(task, queries), counted, shortened, offsets)
+
+
+def _parts(items: Any, size: int = _QUERIES_AT_ONCE) -> Iterator[Any]:
+    return (items[at : at + size] for at in range(0, len(items), size))
+
+
+def _linear_logits(
+    scorer: ProgramScorer, program: LinearProgram, queries: Sequence[Example]
+) -> tuple[np.ndarray, int]:
+    """With how many queries were shortened."""
+    features, shortened = text_features(queries, program.embedder, program.tfidf), 0
+    if program.reading:
+        request, shortened = fitted_request(scorer, program, program.reading, queries)
+        features |= read_features(scorer, request, program.reading, queries)
+    return program.linear(features), shortened
 
 
 def apply_random(
@@ -75,7 +124,16 @@ def _outcome(rows: Sequence[Row], queries: Sequence[Example], logits: np.ndarray
     )
 
 
-def tokens_for(scorer: ProgramScorer, program: Program, queries: Sequence[Example]) -> float:
+def tokens_for(
+    scorer: ProgramScorer, program: Program, queries: Sequence[Example], held_out: bool = False
+) -> float:
     """Roughly what `apply` computes, from a sample."""
-    sample = queries[:: max(len(queries) // 64, 1)]
-    return scorer.cost(rows_of(scorer, program, sample), True) * len(queries) / len(sample)
+    sample, tokens = queries[:: max(len(queries) // 64, 1)], 0
+    if isinstance(program, NeighboursProgram):
+        tokens = Retrieval.of(scorer, program, sample, held_out).cost()
+    elif not isinstance(program, LinearProgram):
+        tokens = scorer.cost(rows_of(scorer, program, sample), True)
+    elif program.reading:
+        request = fitted_request(scorer, program, program.reading, sample)[0]
+        tokens = scorer.engine.estimate([request], True)
+    return tokens * len(queries) / len(sample)

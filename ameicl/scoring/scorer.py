@@ -4,13 +4,16 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ameicl.data.task import Example
 from ameicl.engine.base import Engine, Request
 from ameicl.engine.encoding import unmark
+from ameicl.engine.job import Readings
 from ameicl.errors import EngineError, InputError
 from ameicl.programs.program import Program
 from ameicl.scoring.metrics import Metric, load_metric
@@ -18,6 +21,7 @@ from ameicl.scoring.store import Scored, Store
 
 Row = tuple[Program, Sequence[Example]]  # a program with fixed demonstrations, and its queries
 Computed = tuple[list[bytes], int, int]  # each row's data, then computed and cached tokens
+T = TypeVar("T")
 _CHARACTERS_PER_TOKEN = 4  # only sizes batches
 
 
@@ -99,6 +103,38 @@ class ProgramScorer:
         found = self._through_store(rows, f"generate {steps}", compute)
         return [text for data in found for text in json.loads(data)]
 
+    def read_each(
+        self,
+        requests: Sequence[Request],
+        kind: str,
+        pack: Callable[[Readings], list[bytes]],
+        **wanted: Any,
+    ) -> list[bytes]:
+        """Each call's readings as `pack` gives them, stored under a key of that call's own."""
+
+        def calls() -> Iterator[tuple[tuple[Request, int, bytes], int]]:
+            for request in requests:
+                spelled = self.engine.spell(request)
+                for at, (query, labels) in enumerate(
+                    zip(spelled.queries, spelled.labels, strict=True)
+                ):
+                    key = _hash([kind, str(spelled.prefix), query, *labels])
+                    size = len(query) + sum(map(len, labels)) * (len(labels) > 4)
+                    yield (request, at, key), size + len(str(spelled.prefix)) * (at == 0)
+
+        def stored(batch: list[tuple[Request, int, bytes]]) -> list[bytes]:
+            def compute(places: list[int]) -> Computed:
+                groups = groupby((batch[i] for i in places), key=lambda call: call[0])
+                parts = [_part(request, [at for _, at, _ in some]) for request, some in groups]
+                readings = self.engine.read(parts, **wanted)
+                counts = [len(labels) for part in parts for labels in part.labels]
+                _check_finite(self.engine, readings.logprobs, sum(counts))
+                return pack(readings), readings.computed_tokens, readings.cached_tokens
+
+            return self.stored([key for *_, key in batch], [1] * len(batch), compute)
+
+        return [data for batch in self._filled(calls()) for data in stored(batch)]
+
     def stored(
         self, keys: Sequence[bytes], calls: Sequence[int], compute: Callable[[list[int]], Computed]
     ) -> list[bytes]:
@@ -135,13 +171,23 @@ class ProgramScorer:
     def _batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
         labels = rows[0][0].layout.answers
         answers = sum(map(len, labels)) if len(labels) > 4 else 0
-        start = size = 0
-        for end, (program, queries) in enumerate(rows, start=1):
-            size += sum(len(e.content) + 16 for e in (*program.demonstrations, *queries))
-            size += answers * len(queries)
-            if size >= self.engine.batch_tokens * _CHARACTERS_PER_TOKEN or end == len(rows):
-                yield rows[start:end]
-                start, size = end, 0
+
+        def size(program: Program, queries: Sequence[Example]) -> int:
+            texts = sum(len(e.content) + 16 for e in (*program.demonstrations, *queries))
+            return texts + answers * len(queries)
+
+        return self._filled((row, size(*row)) for row in rows)
+
+    def _filled(self, sized: Iterator[tuple[T, int]]) -> Iterator[list[T]]:
+        """Batches that keep the engine busy, of items that come with their sizes in characters."""
+        batch, total = [], 0
+        for item, size in sized:
+            batch.append(item)
+            if (total := total + size) >= self.engine.batch_tokens * _CHARACTERS_PER_TOKEN:
+                yield batch
+                batch, total = [], 0
+        if batch:
+            yield batch
 
     def _key(self, row: Row, kind: str) -> bytes:
         """A hash of all that the model reads. Stored runs depend on its exact form."""
@@ -149,7 +195,7 @@ class ProgramScorer:
         texts = [kind, *(request.labels[0] if program.layout.answers else ()), str(request.prefix)]
         for text, query in zip(request.queries, queries, strict=True):
             texts += [text, str(query.label)]
-        return hashlib.sha256(unmark("\x1f".join(texts)).encode()).digest()[:16]
+        return _hash(texts)
 
     def _judged(self, rows: Sequence[Row], texts: Sequence[str]) -> np.ndarray:
         assert self._metric is not None
@@ -162,6 +208,27 @@ class ProgramScorer:
         return scores[:, None].astype(float)
 
 
+def possible(logits: np.ndarray, queries: Sequence[Example], gap: float = 30) -> np.ndarray:
+    """Logits in which a letter that a row has no option for is `gap` behind all others."""
+    options = np.array([query.options or logits.shape[1] for query in queries])
+    absent = np.arange(logits.shape[1]) >= options[:, None]
+    return np.where(absent, logits.min(axis=1, keepdims=True) - gap, logits)
+
+
+def _hash(texts: Sequence[str]) -> bytes:
+    return hashlib.sha256(unmark("\x1f".join(texts)).encode()).digest()[:16]
+
+
+def _part(request: Request, calls: list[int]) -> Request:
+    queries, labels = [request.queries[i] for i in calls], [request.labels[i] for i in calls]
+    return replace(request, queries=queries, labels=labels)
+
+
+def _check_finite(engine: Engine, logits: np.ndarray, scores: int) -> None:
+    if np.isfinite(logits).sum() < scores:
+        raise EngineError(f"{engine.info.model} gave an infinite score; try float32")
+
+
 def _requests(rows: Sequence[Row], robust: bool = False) -> list[Request]:
     return [p.layout.request(p.demonstrations, queries, robust) for p, queries in rows]
 
@@ -170,12 +237,8 @@ def _read(engine: Engine, rows: list[Row], robust: bool, normalize: bool) -> Com
     normalize = normalize or robust or not rows[0][0].layout.answers
     readings = engine.read(_requests(rows, robust), normalize=normalize)
     logits = readings.logprobs
-    if not np.isfinite(logits).all():
-        raise EngineError(f"{engine.info.model} gave an infinite score; try float32")
-    # A letter that a row has no option for can never win.
-    options = np.array([q.options or logits.shape[1] for _, queries in rows for q in queries])
-    absent = np.arange(logits.shape[1]) >= options[:, None]
-    parts = [np.where(absent, logits.min(axis=1, keepdims=True) - 5, logits)]
+    _check_finite(engine, logits, logits.size)
+    parts = [possible(logits, [query for _, queries in rows for query in queries], gap=5)]
     parts += [readings.arrays["direction"]] if robust else []
     return _by_row(rows, parts), readings.computed_tokens, readings.cached_tokens
 
