@@ -43,6 +43,13 @@ class Problem:
     query_tokens: np.ndarray  # what one call adds to its prompt's cost
     features: np.ndarray  # [examples, features] standardised description of the text
     retired: int = 0  # this many examples, at the end, have left the pool but are in old trials
+    # What reading each row once as a query showed, where that was done. A margin is the right
+    # label's lead over the best other one.
+    margins: np.ndarray | None = None  # [examples] of the label logits, under one random prompt
+    readout_margins: np.ndarray | None = None  # [examples] of the readout, out of fold
+    doubt: np.ndarray | None = None  # [examples] from 0 to 1, that the label is wrong
+    query_doubt: np.ndarray | None = None  # [queries]
+    spent: int = 0  # tokens that the reading took from the default budget
 
     @property
     def size(self) -> int:
