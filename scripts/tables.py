@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ameicl.bench import output
+from ameicl.bench import columns, figures, output
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -18,11 +18,6 @@ def records(pattern: str) -> list[dict[str, Any]]:
     paths = sorted((DOCS / "records").glob(f"{pattern}.json"))
     found = [record for path in paths for record in json.loads(path.read_text())]
     return [record | {"model": record["model"].split("/")[-1]} for record in found]
-
-
-def _used(rows: list[dict[str, Any]], columns: dict[str, str]) -> str:
-    """A table without its empty columns."""
-    return output.table(rows, {k: v for k, v in columns.items() if any(r.get(k) for r in rows)})
 
 
 def quality() -> str:
@@ -34,21 +29,24 @@ def quality() -> str:
             seeds = record.get("singles", [record["single"]])
             row |= {"tokens": record["tokens"], "by_seed": ", ".join(f"{s:.1f}" for s in seeds)}
     lines = [row | {"lead": row["adaptive"] - row["best-of-n"]} for row in rows.values()]
-    figures = {"best-of-n": ".1f", "adaptive": ".1f", "lead": "+.1f"}
-    mean = {name: sum(line[name] for line in lines) / len(lines) for name in figures}
-    columns = {"task": "", "model": "", "tokens": ",.0f", **figures, "by_seed": ""}
-    return output.table([*lines, {"task": "mean", **mean}], columns)
+    shown = {"best-of-n": ".1f", "adaptive": ".1f", "lead": "+.1f"}
+    mean = {name: sum(line[name] for line in lines) / len(lines) for name in shown}
+    formats = {"task": "", "model": "", "tokens": columns.COMPARE["tokens"], **shown, "by_seed": ""}
+    return output.table([*lines, {"task": "mean", **mean}], formats)
 
 
 def comparison(task: str) -> str:
-    figures = dict.fromkeys(("mean", "std", "worst", "single"), ".1f")
-    return output.table(records(f"compare-{task}"), {"method": "", "tokens": ",.0f", **figures})
+    return output.filled_table(records(f"compare-{task}"), columns.COMPARE)
+
+
+def values(name: str) -> str:
+    return output.filled_table(
+        records(f"values-{name}"), {"task": "", "model": ""} | columns.VALUES
+    )
 
 
 def cost(name: str) -> str:
-    columns = {"method": "", "calls": ",", "tokens": ",", "device_seconds": ",.1f"}
-    columns |= {"projected_seconds": ",.1f", "device_hours": ".4f"}
-    return _used(records(f"cost-{name}"), columns)
+    return output.filled_table(records(f"cost-{name}"), columns.COST)
 
 
 def _range(record: dict[str, Any]) -> str | None:
@@ -68,18 +66,20 @@ def speed(dtype: str) -> str:
             if "tokens_per_query" in record:
                 row["vllm_tokens"] = record["tokens_per_query"] / row["tokens_per_query"]
     peers = ("strings", "unpacked", "plain", "vllm-eager", "vllm-compiled")
-    columns = {"model": "", "data": "", "shape": "", "ameicl": ".1f", "range": ""}
-    columns |= dict.fromkeys(peers, ".1f") | {"lead": ".2f", "vllm_tokens": ".2f"}
-    return _used(list(rows.values()), columns | {"share_of_limit": ".0%", "peak_gb": ".1f"})
+    formats = {"model": "", "data": "", "shape": "", "ameicl": ".1f", "range": ""}
+    formats |= dict.fromkeys(peers, ".1f") | {"lead": ".2f", "vllm_tokens": ".2f"}
+    return output.filled_table(
+        list(rows.values()), formats | {"share_of_limit": ".0%", "peak_gb": ".1f"}
+    )
 
 
 def serving() -> str:
-    columns = {"peer": "", "queries_per_s": ".1f", "range": "", "p50_ms": ",.0f", "p99_ms": ",.0f"}
+    formats = {"peer": "", "queries_per_s": ".1f", "range": "", "p50_ms": ",.0f", "p99_ms": ",.0f"}
     named = [r | {"peer": r["peer"].rstrip(" 12"), "range": _range(r)} for r in records("serve")]
-    return output.table(named, columns)
+    return output.table(named, formats)
 
 
-TABLES = {f.__name__: f for f in (quality, comparison, cost, speed, serving)}
+TABLES = {f.__name__: f for f in (quality, comparison, values, cost, speed, serving)}
 
 
 def filled(marked: re.Match[str]) -> str:
@@ -91,8 +91,8 @@ if __name__ == "__main__":
     marked = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.S)
     for page in DOCS.glob("*.md"):
         page.write_text(marked.sub(filled, page.read_text()))
-    panels = {
-        f"{title}, gpt2": output.accuracy_against_cost(records(f"compare-{task}"))
+    rows = [
+        figures.accuracy_against_cost(records(f"compare-{task}"), f"{title}, gpt2")
         for task, title in (("sst2", "SST-2"), ("subj", "Subj (a small sample)"))
-    }
-    output.figure(DOCS / "accuracy-against-cost.png", panels)
+    ]
+    figures.save(DOCS / "accuracy-against-cost.png", *rows)

@@ -1,7 +1,7 @@
-"""Records as a JSON file, a table and a figure."""
+"""Records as a JSON file and a table."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,60 +54,7 @@ def table(records: Records, columns: Mapping[str, str]) -> str:
     )
 
 
-def figure(path: Path, panels: Mapping[str, Callable[[Any], None]], width: float = 6.0) -> None:
-    from matplotlib.figure import Figure
-
-    canvas = Figure(figsize=(width * len(panels), 4.4), layout="constrained")
-    for axes, (title, draw) in zip(
-        canvas.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set_title(title, parse_math=False)
-        draw(axes)
-    canvas.savefig(path, dpi=110)
-
-
-def accuracy_against_cost(records: Records) -> Callable[[Any], None]:
-    """Each method's single prompt, or its stable set's mean where it names no single prompt."""
-
-    def draw(axes: Any) -> None:
-        floor = min((r["tokens"] for r in records if r["tokens"]), default=10) / 3
-        points = [
-            (max(r["tokens"], floor), r["mean"] if r["single"] is None else r["single"], r)
-            for r in records
-        ]
-        gap = (np.ptp([y for _, y, _ in points]) or 1) / 24
-        placed: list[tuple[float, float]] = []
-        for x, y, record in sorted(points, key=lambda point: point[1]):
-            colour = "#1f6feb" if record["method"] == "adaptive" else "#57606a"
-            axes.plot(
-                x, y, "o", color=colour, fillstyle="none" if record["single"] is None else "full"
-            )
-            height = max(
-                [y, *(other + gap for at, other in placed if abs(np.log10(at / x)) < 0.75)]
-            )
-            placed.append((x, height))
-            line = {"arrowstyle": "-", "color": "#d1d9e0"} if height > y + gap / 2 else None
-            axes.annotate(
-                record["method"],
-                (x, y),
-                (x * 1.25, height),
-                color=colour,
-                fontsize=8,
-                va="center",
-                arrowprops=line,
-            )
-        axes.plot([], [], "o", color="#57606a", label="the chosen prompt")
-        axes.plot(
-            [], [], "o", color="#57606a", fillstyle="none", label="mean of the method's prompts"
-        )
-        axes.legend(fontsize=8, loc="upper left")
-        axes.set(
-            xscale="log",
-            xlabel="tokens computed to choose (leftmost: none)",
-            ylabel="test accuracy (%)",
-        )
-        axes.set_xlim(floor / 1.5, 6 * max(x for x, _, _ in points))
-        axes.set_ylim(top=max(height for _, height in placed) + 2 * gap)
-
-    return draw
+def filled_table(records: Records, columns: Mapping[str, str]) -> str:
+    """A table without the columns that no record has."""
+    used = {k: spec for k, spec in columns.items() if any(r.get(k) is not None for r in records)}
+    return table(records, used)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ameicl.data.splits import classes_of
 from ameicl.data.task import Example
@@ -32,7 +33,7 @@ Classifier = Callable[[Prompt, Sequence[Example]], np.ndarray]  # -> logits [que
 @dataclass(frozen=True)
 class Protocol:
     prompts: int = 50  # evaluated for each method
-    pool_prompts: int = 1000  # R, for CondAcc, Datamodels and TopPrompts
+    pool_prompts: int = 1000  # R, for CondAcc, Datamodels, DemoShapley and TopPrompts
     subsets: int = 100  # of the paper's method
     many_shots: int = 32  # at most
     dataicl_prompts: bool = False  # only require every class to appear, as DataICL does
@@ -46,6 +47,13 @@ class Selection:
     single: Prompt | None = None
     classify: Classifier | None = None  # for methods that do not just read the label logits
     details: dict[str, Any] = field(default_factory=dict)
+    stable_set: Prompt | None = None  # what `prompts` were drawn from
+    ordered: Sequence[Prompt] = ()  # the same protocol, in the method's own order
+    # Arrays with an entry for each of the pool's examples.
+    values: np.ndarray | None = None  # higher is better
+    stderr: np.ndarray | None = None  # of values that are effects in points of accuracy
+    doubt: np.ndarray | None = None  # higher if the label is likelier to be wrong
+    eps: float | None = None  # if the values also count robust accuracy
 
 
 class Arena:
@@ -64,6 +72,7 @@ class Arena:
         self.protocol = protocol
         self.dev = np.arange(self.problem.dev)
         self.dev_gold = self.problem.gold[self.dev]
+        self.adaptive_tokens: int | None = None  # what that method spent here, once it has run
 
     def rng(self, purpose: str) -> np.random.Generator:
         digest = hashlib.sha256(purpose.encode()).digest()
@@ -129,13 +138,51 @@ class Arena:
             list(map(show, prompts)), None if single is None else show(single), details=details
         )
 
-    def by_scores(self, scores: np.ndarray, **details: Any) -> Selection:
-        """The stable set and the single prompt that these scores give. Ties fall at random."""
-        ranks = np.lexsort((self.rng("ties").random(len(scores)), scores)).argsort()
-        members = self.problem.by_class()
+    def checked(self, numbers: ArrayLike, name: str = "values") -> np.ndarray:
+        """As an array of one finite number for each example."""
+        wanted = f"{name} must be {self.problem.size} finite numbers, one for each example"
+        try:
+            array = np.asarray(numbers, float)
+        except (TypeError, ValueError):
+            raise InputError(f"{wanted}, not {type(numbers).__name__}") from None
+        if array.shape != (self.problem.size,) or not np.isfinite(array).all():
+            finite = np.isfinite(array).sum()
+            raise InputError(f"{wanted}; got the shape {array.shape}, with {finite} finite")
+        return array
+
+    def ranks(self, scores: np.ndarray) -> np.ndarray:
+        """From 0 for the lowest score. Ties fall at random."""
+        return np.lexsort((self.rng("ties").random(len(scores)), scores)).argsort()
+
+    def stable(
+        self, subset: np.ndarray, single: np.ndarray, values: np.ndarray, **details: Any
+    ) -> Selection:
+        """A stable set's prompts, in random order and in ascending order of value."""
+        prompts = self.draw(subset)
+        ascending = np.take_along_axis(prompts, self.ranks(values)[prompts].argsort(), axis=1)
+        return replace(
+            self.select(prompts, single, **details),
+            stable_set=self.demonstrations(subset),
+            ordered=list(map(self.demonstrations, ascending)),
+            values=values,
+        )
+
+    def by_scores(
+        self,
+        scores: ArrayLike,
+        stderr: ArrayLike | None = None,
+        doubt: ArrayLike | None = None,
+        **details: Any,
+    ) -> Selection:
+        """The stable set and the single prompt that these scores give."""
+        values, members = self.checked(scores), self.problem.by_class()
+        ranks = self.ranks(values)
         subset = best_of_each_class(members, ranks, self.problem.stable_per_class)
-        return self.select(
-            self.draw(subset), ascending_prompt(members, ranks, self.problem.shots), **details
+        single = ascending_prompt(members, ranks, self.problem.shots)
+        return replace(
+            self.stable(subset, single, values, **details),
+            stderr=None if stderr is None else self.checked(stderr, "stderr"),
+            doubt=None if doubt is None else self.checked(doubt, "doubt"),
         )
 
     def logits(self, prompt: Prompt, queries: Sequence[Example]) -> np.ndarray:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ameicl.bench.measure import environment
-from ameicl.bench.quality.arena import Arena, Protocol, Selection
+from ameicl.bench.quality.arena import Arena, Prompt, Protocol, Selection
 from ameicl.bench.quality.datasets import sampled
-from ameicl.bench.quality.methods import METHODS
+from ameicl.bench.quality.methods import Method, find, search
 from ameicl.data.task import Example
 from ameicl.engine.base import Engine
 from ameicl.run.evaluate import spread
@@ -24,6 +24,14 @@ from ameicl.run.settings import Settings
 from ameicl.scoring.store import Store
 
 log = logging.getLogger("ameicl")
+
+_SPREAD = ("mean", "std", "worst")
+_AVERAGED = (
+    *("tokens", "calls", "seconds", "device_seconds", "single"),
+    *(prefix + name for prefix in ("", "ordered_") for name in _SPREAD),
+)
+_OF_ONE_RUN = ("accuracies", "ordered_accuracies", "prompt_rows", "ordered_prompt_rows")
+_OF_ONE_RUN += ("single_rows", "stable_set_rows")
 
 
 @contextmanager
@@ -42,29 +50,42 @@ def open_arena(
     return Arena(fit_pool(inputs, engine, store, settings), inputs.test or [], settings, protocol)
 
 
+def _rows(prompt: Prompt | None) -> list[int] | None:
+    return None if prompt is None else [example.row for example in prompt]
+
+
 def judge(
     arena: Arena, selection: Selection, test: Sequence[Example], stable_rows: int | None
 ) -> dict[str, Any]:
     """The stable-set protocol on up to `stable_rows` rows, and the single prompt on all."""
     some = [test[i] for i in sampled(arena.task, list(test), stable_rows)]
-    prompts = selection.prompts[: arena.protocol.prompts]
-    scores = [arena.accuracy(selection, prompt, some) for prompt in prompts]
-    summary = spread(scores) if scores else dict.fromkeys(("mean", "std", "worst"))
+    found: dict[str, Any] = {}
+    for prefix, drawn in (("", selection.prompts), ("ordered_", selection.ordered)):
+        prompts = drawn[: arena.protocol.prompts]
+        scores = [arena.accuracy(selection, prompt, some) for prompt in prompts]
+        figures: dict[str, Any] = spread(scores) if scores else dict.fromkeys(_SPREAD)
+        figures |= {"accuracies": scores, "prompt_rows": list(map(_rows, prompts))}
+        found |= {prefix + name: figure for name, figure in figures.items()}
     single = None if selection.single is None else arena.accuracy(selection, selection.single, test)
-    return {
-        **summary,
+    return found | {
         "single": single,
-        "prompts": len(scores),
+        "single_rows": _rows(selection.single),
+        "stable_set_rows": _rows(selection.stable_set),
+        "prompts": len(found["accuracies"]),
         "stable_rows": len(some),
         "test_rows": len(test),
     }
 
 
-def select(arena: Arena, method: str) -> tuple[Selection, dict[str, Any]]:
+def select(arena: Arena, method: str | Method) -> tuple[Selection, dict[str, Any]]:
     """Run a method. It is charged for every score that it reads, whoever computed it first."""
+    run = find(method) if isinstance(method, str) else method
+    if run is search.best_of_n:  # before the clock starts
+        search.adaptive_tokens(arena)
     arena.scorer.reset_usage()
     start, scoring_before = time.perf_counter(), arena.scorer.busy_seconds
-    selection = METHODS[method](arena)
+    found = run(arena)
+    selection = found if isinstance(found, Selection) else arena.by_scores(found)
     own = time.perf_counter() - start - (arena.scorer.busy_seconds - scoring_before)
     usage = arena.scorer.reset_usage()
     cost = {"tokens": round(usage.tokens), "calls": usage.calls, "seconds": usage.seconds + own}
@@ -110,28 +131,23 @@ def compare(
         }
 
 
+def means(runs: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, float | None]:
+    """None for a figure that any run lacks."""
+    columns = {name: [run.get(name) for run in runs] for name in names}
+    return {k: None if None in v else float(np.mean(np.array(v))) for k, v in columns.items()}
+
+
 def averaged(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each figure averaged over a method's repeats, with the single prompt's deviation."""
+    """A record for each method: means over its repeats, and under `runs` each one's own figures,
+    prompts and rows."""
     rows = []
     for method in dict.fromkeys(record["method"] for record in records):
         own = [record for record in records if record["method"] == method]
-        row = dict(own[0])
-        for name in (
-            "tokens",
-            "calls",
-            "seconds",
-            "device_seconds",
-            "mean",
-            "std",
-            "worst",
-            "single",
-        ):
-            row[name] = (
-                None if own[0][name] is None else float(np.mean([record[name] for record in own]))
-            )
+        row = {k: v for k, v in own[0].items() if k not in _OF_ONE_RUN} | means(own, _AVERAGED)
         if len(own) > 1:
             singles = [record["single"] for record in own]
             row |= {"seed": [record["seed"] for record in own], "singles": singles}
             row["single_std"] = None if row["single"] is None else float(np.std(singles))
-        rows.append(row)
+        kept = ("seed", *_AVERAGED, *_OF_ONE_RUN)
+        rows.append(row | {"runs": [{name: record[name] for name in kept} for record in own]})
     return rows

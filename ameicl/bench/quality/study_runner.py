@@ -15,7 +15,7 @@ from ameicl.bench.output import Records
 from ameicl.bench.quality import compare
 from ameicl.bench.quality.arena import Arena, Prompt, Selection
 from ameicl.bench.quality.datasets import find_split, load_task, sampled, with_pool
-from ameicl.bench.quality.methods.search import experiment, method_of
+from ameicl.bench.quality.methods.search import experiment, method_of, selection_of
 from ameicl.bench.quality.studies import Condition, Study
 from ameicl.data.splits import classes_of, usable
 from ameicl.data.table import read_table
@@ -73,12 +73,14 @@ def _valued(arena: Arena, condition: Condition, done: Findings) -> Selection:
         if np.isnan(scores := getattr(values, condition.ranking)).all():
             raise InputError("this study needs robust scores, which this engine does not give")
         return arena.by_scores(scores)
+    if condition.order is None:
+        return selection_of(arena, done)
     prompts, single = arena.draw(values.stable_set), values.prompt
     if condition.order in ("ascending", "descending"):
         ordered = [p[np.argsort(values.value[p], kind="stable")] for p in (*prompts, single)]
         step = 1 if condition.order == "ascending" else -1
         prompts, single = np.array(ordered)[:-1, ::step], ordered[-1][::step]
-    elif condition.order == "random":
+    else:
         single = arena.rng("order").permutation(single)
     return arena.select(prompts, single)
 
@@ -174,15 +176,6 @@ def run_study(
                         }
                     )
     return records
-
-
-def columns(records: Records) -> dict[str, str]:
-    if "level" not in records[0]:
-        return {"row": "d", "value": ".2f", "length": "d", "perplexity": ".1f"}
-    figures = dict.fromkeys(("mean", "std", "worst", "single"), ".1f")
-    return {"level": "", "method": "", "tokens": ",", **figures} | (
-        {"mse": ".2g"} if "mse" in records[-1] else {}
-    )
 
 
 def panels(study: Study, records: Records) -> dict[str, Callable[[Any], None]]:

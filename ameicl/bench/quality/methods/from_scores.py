@@ -1,9 +1,11 @@
-"""Chang and Jia's methods (ACL 2023), which score examples by the prompts that held them."""
+"""Methods that score examples by the prompts that held them: Chang and Jia's (ACL 2023), and
+DemoShapley (Xie et al., arXiv 2410.07523)."""
 
 import numpy as np
 from scipy import sparse
 
 from ameicl.bench.quality.arena import Arena, Selection
+from ameicl.valuation.sampling import balanced_prompts
 
 _RATE, _MOMENTUM, _DECAY, _BATCH, _EPOCHS = 0.1, 0.9, 5e-4, 512, 50
 
@@ -28,6 +30,19 @@ def condacc(arena: Arena) -> Selection:
     pool = arena.scored_pool()
     scores = conditional_accuracy(pool.prompts, arena.accuracies(pool), arena.problem.size)
     return arena.by_scores(scores, pool_prompts=len(pool.prompts))
+
+
+def demoshapley(arena: Arena) -> Selection:
+    """Each example's mean gain in dev accuracy when it is appended to a random shorter prompt.
+    Every start of a random prompt is scored, down to none, in as many calls as CondAcc makes."""
+    problem, shots = arena.problem, arena.problem.shots
+    count = max(arena.protocol.pool_prompts // shots, 1)
+    prompts = balanced_prompts(arena.rng("demoshapley"), [np.arange(problem.size)], shots, count)
+    starts = [prompts[:1, :0], *(prompts[:, : length + 1] for length in range(shots))]
+    accuracies = np.broadcast_arrays(*(arena.accuracies(arena.on_dev(each)) for each in starts))
+    gains = np.diff(accuracies, axis=0).T
+    scores = conditional_accuracy(prompts.reshape(-1, 1), gains.ravel(), problem.size)
+    return arena.by_scores(scores, permutations=count)
 
 
 def _descend(

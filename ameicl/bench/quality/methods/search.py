@@ -11,19 +11,31 @@ from ameicl.valuation.paper import Paper
 from ameicl.valuation.sampling import balanced_prompts
 
 
+def zero_shot(arena: Arena) -> Selection:
+    return Selection([], single=[])
+
+
 def vanilla(arena: Arena) -> Selection:
     return arena.select(arena.draw())
 
 
 def random_subset(arena: Arena) -> Selection:
-    return arena.by_scores(np.zeros(arena.problem.size))
+    return arena.by_scores(arena.rng("ties").random(arena.problem.size))
+
+
+def adaptive_tokens(arena: Arena) -> int:
+    """What the adaptive method spends on this pool and seed. Nobody is charged for finding out."""
+    if arena.adaptive_tokens is None:
+        valued(arena, "adaptive")
+        arena.scorer.reset_usage()
+    assert arena.adaptive_tokens is not None
+    return arena.adaptive_tokens
 
 
 def best_of_n_prompts(arena: Arena) -> np.ndarray:
-    """As many random prompts as the adaptive method's budget pays for on the whole dev set."""
-    problem = arena.problem
-    adaptive = Experiment.plan(arena.pool, replace(arena.settings, method="adaptive"))
-    budget, cost = adaptive.planned_tokens, adaptive.pool.cost
+    """As many random prompts as the adaptive method's tokens pay for on the whole dev set."""
+    problem, budget = arena.problem, adaptive_tokens(arena)
+    cost = replace(arena.pool, counts_necessary=False).cost
     most = 2 + int(1.5 * budget / (problem.prompt_tokens + problem.query_tokens[arena.dev].sum()))
     prompts = balanced_prompts(arena.rng("best-of-n"), problem.by_class(), problem.shots, most)
     spent = np.cumsum([cost(prompt[None], arena.dev[None]) for prompt in prompts])
@@ -58,6 +70,7 @@ def method_of(arena: Arena, name: str) -> Method:
 
 
 def experiment(arena: Arena, method: Method) -> Findings:
+    """The one place where the benchmarks run a method of ameicl's own."""
     # The paper's method has its subsets in place of a budget.
     settings = replace(arena.settings, budget=None) if isinstance(method, Paper) else arena.settings
     found = Experiment.plan(arena.pool, settings, method=method).run()
@@ -65,9 +78,15 @@ def experiment(arena: Arena, method: Method) -> Findings:
     return found
 
 
+def selection_of(arena: Arena, found: Findings) -> Selection:
+    values = found.values
+    details = {"eps": values.eps, "signal": found.search.signal}
+    chosen = arena.stable(values.stable_set, values.prompt, values.value, **details)
+    return replace(chosen, stderr=values.stderr, eps=values.eps)
+
+
 def valued(arena: Arena, name: str) -> Selection:
     found = experiment(arena, method_of(arena, name))
-    values = found.values
-    return arena.select(
-        arena.draw(values.stable_set), values.prompt, eps=values.eps, signal=found.search.signal
-    )
+    if name == "adaptive":
+        arena.adaptive_tokens = round(found.usage.tokens)
+    return selection_of(arena, found)
