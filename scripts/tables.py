@@ -12,6 +12,7 @@ from typing import Any
 from ameicl.bench import columns, figures, output
 
 DOCS = Path(__file__).parent.parent / "docs"
+MARKED = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.S)
 
 
 def records(pattern: str) -> list[dict[str, Any]]:
@@ -88,9 +89,8 @@ def filled(marked: re.Match[str]) -> str:
 
 
 if __name__ == "__main__":
-    marked = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.S)
     for page in DOCS.glob("*.md"):
-        page.write_text(marked.sub(filled, page.read_text()))
+        page.write_text(MARKED.sub(filled, page.read_text()))
     rows = [
         figures.accuracy_against_cost(records(f"compare-{task}"), f"{title}, gpt2")
         for task, title in (("sst2", "SST-2"), ("subj", "Subj (a small sample)"))

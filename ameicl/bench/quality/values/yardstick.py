@@ -115,15 +115,16 @@ class Yardstick:
         sample = [index[self._whole.splits.candidates[i].key] for i in brute.examples]
         ours = centred(self.arena.checked(values)[sample], self.arena.problem.labels[sample])
         real, margin = brute.on_accuracy(), brute.on_margin()
-        correlation, usable = rank_correlation(ours, real.effect), real.reliability
+        correlation, reliability = rank_correlation(ours, real.effect), real.reliability
+        correctable = reliability >= _LEAST_RELIABILITY
         found = {
             "correlation": correlation,
-            "reliability": real.reliability,
-            "corrected": correlation / usable**0.5 if usable >= _LEAST_RELIABILITY else None,
+            "reliability": reliability,
+            "corrected": correlation / reliability**0.5 if correctable else None,
             "margin_correlation": rank_correlation(ours, margin.effect),
             "margin_reliability": margin.reliability,
         }
-        if stderr is None:
+        if stderr is None or (eps is not None and brute.rounds[0].direction is None):
             return found
         own_utility = real if eps is None else brute.on_accuracy(eps, robust_weight)
         errors = self.arena.checked(stderr, "stderr")[sample]
