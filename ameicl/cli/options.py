@@ -91,7 +91,11 @@ def add_task(parser: ArgumentParser) -> None:
         help=r"such as 'Review: {text}\nSentiment:'; any column can be a field",
     )
     group.add_argument(
-        "--instruction", type=escaped, action="append", metavar="TEXT", help="stands once, before the examples; several are raced",
+        "--instruction",
+        type=escaped,
+        action="append",
+        metavar="TEXT",
+        help="stands once, before the examples; several are raced",
     )
     group.add_argument("--text-column", metavar="NAME", help="default: found by its name")
     group.add_argument("--label-column", metavar="NAME", help="default: found by its name")

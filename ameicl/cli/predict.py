@@ -19,7 +19,10 @@ def register(commands: Any) -> None:
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the --out file")
     parser.add_argument(
-        "--mode", default="best", metavar="NAME", help="best (default), prompt, neighbours or readout"
+        "--mode",
+        default="best",
+        metavar="NAME",
+        help="best (default), prompt, neighbours or readout",
     )
     options.add_encoding(parser)
     parser.add_argument(

@@ -35,8 +35,10 @@ def register(commands: Any) -> None:
         help="never exceeded (default: a tenth of the paper's)",
     )
     parser.add_argument(
-        "--metric", metavar="NAME", help="accuracy, macro-f1 (the default for uneven classes) or balanced-accuracy; "
- "for free text loglik, exact, bleu or rouge"
+        "--metric",
+        metavar="NAME",
+        help="accuracy, macro-f1 (the default for uneven classes) or balanced-accuracy; "
+        "for free text loglik, exact, bleu or rouge",
     )
     parser.add_argument(
         "--baseline", type=Path, metavar="FILE", help="your own prompt, as text or JSON messages"
@@ -90,7 +92,10 @@ def register(commands: Any) -> None:
 
     parser = options.command_on_a_run(commands, "export", export)
     parser.add_argument(
-        "--format", required=True, metavar="NAME", help="text, messages, openai, langchain, dspy or lm-eval"
+        "--format",
+        required=True,
+        metavar="NAME",
+        help="text, messages, openai, langchain, dspy or lm-eval",
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--overwrite", action="store_true")

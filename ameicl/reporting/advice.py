@@ -57,9 +57,13 @@ def advice(result: Run) -> str:
     record = result.record
     figures = {entry.name: entry.by(record.objective) for entry in record.comparison}
     if record.mode not in figures:
-        return "The budget left no room to compare the modes; raise it, or pass --test."
+        return "The default mode was not measured; raise --budget, or pass --test with new rows."
     ours, low, _ = figures[record.mode]
-    simple = max(figures.keys() & {"tfidf", "embedding", "yours", "zero-shot"}, key=lambda name: (figures[name][0], name), default=None)
+    simple = max(
+        figures.keys() & {"tfidf", "embedding", "yours", "zero-shot"},
+        key=lambda name: (figures[name][0], name),
+        default=None,
+    )
     best = max(ours, figures[simple][0] if simple else ours)
     floor = max(low, figures[simple][1] if simple else low)
     if "majority" in figures and floor <= figures["majority"][0]:
@@ -69,7 +73,10 @@ def advice(result: Run) -> str:
         )
     measure = objective_name(result)
     # What a model scored on a few rows has to lead clearly; a tie goes to what needs no model.
-    if simple and (figures[simple][0] if simple in ("tfidf", "embedding") else figures[simple][1]) >= ours:
+    if (
+        simple
+        and (figures[simple][0] if simple in ("tfidf", "embedding") else figures[simple][1]) >= ours
+    ):
         what = {
             "tfidf": "TF-IDF with logistic regression, which needs no language model",
             "embedding": f"logistic regression on {record.embedder}, which needs no language model",
@@ -80,7 +87,9 @@ def advice(result: Run) -> str:
             f"Use {what}: its {measure} is {figure(result, best)}, against "
             f"{figure(result, ours)} for the mode {record.mode}."
         )
-    against = f", against {figure(result, figures[simple][0])} for {TITLES[simple]}" if simple else ""
+    against = (
+        f", against {figure(result, figures[simple][0])} for {TITLES[simple]}" if simple else ""
+    )
     return (
         f"Use `ameicl predict`, which takes the mode {record.mode}: its {measure} is "
         f"{figure(result, ours)}{against}."

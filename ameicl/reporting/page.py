@@ -59,8 +59,16 @@ def _charts(result: Run, rows: list[dict[str, Any]]) -> dict[str, str]:
             color=_GREY,
             label=f"{len(dev.random_prompts)} random prompts",
         )
-        axes.axvline(dev.accuracy if dev.score is None else dev.score, color=_INK, linewidth=2.5, label="chosen prompt")
-        axes.set(xlabel=f"dev {objective_name(result)} (%)" if result.task.labels else "dev score", ylabel="prompts")
+        axes.axvline(
+            dev.accuracy if dev.score is None else dev.score,
+            color=_INK,
+            linewidth=2.5,
+            label="chosen prompt",
+        )
+        axes.set(
+            xlabel=f"dev {objective_name(result)} (%)" if result.task.labels else "dev score",
+            ylabel="prompts",
+        )
         axes.yaxis.get_major_locator().set_params(integer=True)
         axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
@@ -88,9 +96,18 @@ def _charts(result: Run, rows: list[dict[str, Any]]) -> dict[str, str]:
 
 def _overview(result: Run) -> dict[str, Any]:
     """What the page and a notebook both show."""
-    compared = {"caption": caption(result), "table": table(result), "advice": advice(result)} if result.record.comparison else None
+    compared = (
+        {"caption": caption(result), "table": table(result), "advice": advice(result)}
+        if result.record.comparison
+        else None
+    )
     turns = result.messages if result.record.settings.chat else None
-    return {"prompt": result.prompt, "turns": turns, "findings": findings(result), "comparison": compared}
+    return {
+        "prompt": result.prompt,
+        "turns": turns,
+        "findings": findings(result),
+        "comparison": compared,
+    }
 
 
 def report(result: Run) -> str:

@@ -29,7 +29,9 @@ def _prompt_findings(result: Run) -> list[str]:
             "for random prompts": test.random,
         }
         said = "".join(f", {figure(result, x)} {how}" for how, x in others.items() if x is not None)
-        lines.append(f"Test {name} of the chosen prompt: {figure(result, test.accuracy)}{said} ({test.rows:,} rows).")
+        lines.append(
+            f"Test {name} of the chosen prompt: {figure(result, test.accuracy)}{said} ({test.rows:,} rows)."
+        )
     else:
         random = statistics.mean(dev.random_scores or dev.random_prompts)
         lines.append(
@@ -41,11 +43,19 @@ def _prompt_findings(result: Run) -> list[str]:
         if entry.invalid:
             lines.append(f"Under free generation, {entry.invalid:.1f}% of answers are not a label.")
         if entry.vote_accuracy is not None:
-            lines.append(f"The neighbours' labels alone, without the model, get {entry.vote_accuracy:.1f}%.")
+            lines.append(
+                f"The neighbours' labels alone, without the model, get {entry.vote_accuracy:.1f}%."
+            )
     if len(record.instructions) > 1:
-        lines.append(f"The best of {len(record.instructions)} instructions: {result.task.instruction!r}.")
-    if changed := [pair for pair in zip(result.task.labels, record.words, strict=False) if pair[0] != pair[1]]:
-        lines.append("The prompt writes labels as words, such as {1!r} for {0!r}.".format(*changed[0]))
+        lines.append(
+            f"The best of {len(record.instructions)} instructions: {result.task.instruction!r}."
+        )
+    if changed := [
+        pair for pair in zip(result.task.labels, record.words, strict=False) if pair[0] != pair[1]
+    ]:
+        lines.append(
+            "The prompt writes labels as words, such as {1!r} for {0!r}.".format(*changed[0])
+        )
     return lines
 
 
@@ -88,7 +98,11 @@ def summary(result: Run) -> str:
     ]
     if len(shown) > _LINES_SHOWN:
         shown[_LINES_SHOWN:] = [f"[{len(shown) - _LINES_SHOWN} more lines]"]
-    rows = f"rows {', '.join(map(str, result.record.prompt))}" if result.record.prompt else "no example"
+    rows = (
+        f"rows {', '.join(map(str, result.record.prompt))}"
+        if result.record.prompt
+        else "no example"
+    )
     lines = [f"Chosen prompt ({rows}):", *(f"    {line}" for line in shown), "", *findings(result)]
     if result.record.comparison:
         lines += ["", f"{caption(result)}:", *_aligned(table(result)), "", advice(result)]
@@ -98,4 +112,7 @@ def summary(result: Run) -> str:
 
 def _aligned(rows: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join(["", title.ljust(first), *map(str.rjust, cells, widths)]) for title, *cells in rows]
+    return [
+        "  ".join(["", title.ljust(first), *map(str.rjust, cells, widths)])
+        for title, *cells in rows
+    ]

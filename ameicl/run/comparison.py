@@ -3,6 +3,7 @@ not learn from; and the choice of the mode that `predict` uses."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ NAMES = (
     *("generated", "prompt", "neighbours", "readout"),
 )
 MODES = ("readout", "prompt", "neighbours")  # the first stands unless another is shown to beat it
+_LEARNED = ("tfidf", "embedding", "neighbours", "readout")
 _CLEAR_LEAD = 1.0  # standard errors
 _RANDOM_PROMPTS = 64
 _FEWEST_ROWS, _MOST_ROWS = 10, 400  # held out
@@ -53,6 +55,13 @@ class Comparison:
         derived += ["majority", "generated"] * bool(self.pool.layout.answers)
         return [name for name in NAMES if name in self.programs or name in derived]
 
+    @cached_property
+    def _known_texts(self) -> set[str]:
+        splits = self.pool.splits
+        return {
+            row.content for row in (*splits.dev, *(splits.candidates[i] for i in splits.trusted))
+        }
+
     def _program(self, name: str) -> Program:
         plain = replace(self.programs["prompt"], rule=Restricted())
         bare = replace(plain, demonstrations=[]) if name == "zero-shot" else plain
@@ -79,8 +88,14 @@ class Comparison:
             invalid = 100 * float(no_label[outcome.counted].sum() / max(outcome.counted.sum(), 1))
         else:
             outcome = apply(scorer, program, asked, held_out)
+        if not held_out and name in _LEARNED:  # a test row that it learned from would flatter it
+            unseen = [query.content not in self._known_texts for query in asked]
+            outcome = replace(outcome, counted=outcome.counted & unseen)
         if name == "neighbours" and pool.layout.answers and not pool.layout.task.multiple_choice:
-            vote = apply(scorer, vote_only(program), asked, held_out).score(ACCURACY)
+            alone = replace(
+                apply(scorer, vote_only(program), asked, held_out), counted=outcome.counted
+            )
+            vote = alone.score(ACCURACY) if alone.counted.any() else None
         tokens = (scorer.usage.tokens - before) / len(outcome.gold)
         return Measurement(outcome, rows, tokens, invalid, vote)
 
@@ -88,7 +103,9 @@ class Comparison:
         labelled = np.array([bool(query.label) for query in queries])
         return Outcome(logits, classes_of(self.pool.layout.task, queries), labelled)
 
-    def held_out(self, names: Sequence[str], used: np.ndarray, tokens: float) -> dict[str, Measurement]:
+    def held_out(
+        self, names: Sequence[str], used: np.ndarray, tokens: float
+    ) -> dict[str, Measurement]:
         """Measure on the pool's labelled rows, within about `tokens`. What is cross-validated gets
         all rows; the rest get a sample, starting with rows that the search has not `used`."""
         pool, gold, rng = self.pool, self.pool.problem.gold, np.random.default_rng([self.seed, 4])
@@ -102,7 +119,10 @@ class Comparison:
         sample = order[:_MOST_ROWS]
         paid = [name for name in names if name not in free]
         queries = [pool.queries[i] for i in sample[:32].tolist()]
-        each = {n: 1 + tokens_for(pool.scorer, self._program(n), queries) / len(queries) for n in paid}
+        each = {
+            n: 1 + tokens_for(pool.scorer, self._program(n), queries, True) / len(queries)
+            for n in paid
+        }
         shares_left = sum(map(_share, paid))
         for name in paid:  # what one leaves goes to the next
             count = int(tokens * _share(name) / shares_left / (1.3 * each[name]))
@@ -110,7 +130,11 @@ class Comparison:
             if count >= min(_FEWEST_ROWS, len(sample)):
                 found[name] = self.measure(name, pool.queries, sample[:count], True)
                 tokens -= found[name].tokens_per_row * len(found[name].outcome.gold)
-        return {name: found[name] for name in names if name in found and found[name].outcome.counted.any()}
+        return {
+            name: found[name]
+            for name in names
+            if name in found and found[name].outcome.counted.any()
+        }
 
     def on_test(self, test: Sequence[Example], whole: Sequence[str]) -> dict[str, Measurement]:
         """The programs named in `whole` get every row of a large file, and the rest a sample."""
@@ -139,16 +163,34 @@ class Comparison:
         """In standard errors, on the rows that count for both."""
         counted = [m.rows[m.outcome.counted] for m in (ours, theirs)]
         _, *places = np.intersect1d(*counted, return_indices=True)
-        a, b = (m.outcome.logits[m.outcome.counted][at] for m, at in zip((ours, theirs), places, strict=True))
+        a, b = (
+            m.outcome.logits[m.outcome.counted][at]
+            for m, at in zip((ours, theirs), places, strict=True)
+        )
         return self.objective.paired_test(a, b, ours.outcome.gold[ours.outcome.counted][places[0]])
 
     def entry(self, name: str, found: Measurement) -> Entry:
         outcome, counted = found.outcome, found.outcome.counted
-        objectives = {"accuracy": ACCURACY, "macro_f1": MACRO_F1, "balanced_accuracy": BALANCED_ACCURACY}
+        objectives = {
+            "accuracy": ACCURACY,
+            "macro_f1": MACRO_F1,
+            "balanced_accuracy": BALANCED_ACCURACY,
+        }
         figures: dict[str, Any] = {}
-        for key, each in (objectives if self.pool.layout.answers else {"accuracy": MEAN_SCORE}).items():
+        for key, each in (
+            objectives if self.pool.layout.answers else {"accuracy": MEAN_SCORE}
+        ).items():
             figures[key] = outcome.score(each)
-            figures[f"{key}_interval"] = each.interval(outcome.logits[counted], outcome.gold[counted])
+            figures[f"{key}_interval"] = each.interval(
+                outcome.logits[counted], outcome.gold[counted]
+            )
+        if found.invalid:  # macro-F1 took "no label" for one more class, which it never finds
+            classes = len({*outcome.gold[counted], *outcome.logits[counted].argmax(axis=1)})
+            scaled = (
+                np.r_[figures["macro_f1"], figures["macro_f1_interval"]] * classes / (classes - 1)
+            )
+            figures["macro_f1"], *interval = scaled.clip(max=100).tolist()
+            figures["macro_f1_interval"] = tuple(interval)
         return Entry(
             name,
             rows=int(counted.sum()),

@@ -98,13 +98,17 @@ def conclude(
         compared_on=compared_on,
         comparison_tokens=round(spent.tokens),
     )
-    files = {name: storage.to_bytes(programs[m]) for m, name in folder.PROGRAMS.items() if m in modes}
+    files = {
+        name: storage.to_bytes(programs[m]) for m, name in folder.PROGRAMS.items() if m in modes
+    }
     files[folder.CALLS] = tables.calls_parquet(pool, found.search.trials)
     if (labels := pool.layout.task.labels) and record.mode in measured:
         answers = {mode: measured[mode] for mode in modes if mode in measured}
         name = folder.PREDICTIONS["test" if test else "held-out"]
         files[name] = tables.predictions_csv(labels, queries, answers, record.mode)
-    return Run(record, unmark(frame.before), tables.value_rows(pool, values, found.survey), None, files)
+    return Run(
+        record, unmark(frame.before), tables.value_rows(pool, values, found.survey), None, files
+    )
 
 
 def _programs(
@@ -115,13 +119,17 @@ def _programs(
     programs = {"prompt": replace(prompt, rule=Restricted(offsets)) if offsets else prompt}
     programs |= found.survey.programs if found.survey else {}
     if inputs.baseline:
-        programs["yours"] = baseline_program(inputs.baseline, pool.layout, pool.answer_tokens, pool.engine)
+        programs["yours"] = baseline_program(
+            inputs.baseline, pool.layout, pool.answer_tokens, pool.engine
+        )
     if experiment.embedder:
         # Harmful: among the very worst, and below a typical example beyond its own error.
         worst = np.argsort(values.value)[: int(_HARMFUL_SHARE * len(values.value))]
-        excluded = np.isin(pool.problem.sources, worst[(values.value + 2 * values.stderr)[worst] < 0])
-        if found.survey:
-            excluded |= np.r_[found.survey.dev_doubt, found.survey.doubt[pool.splits.trusted]] > _DOUBTFUL
+        excluded = np.isin(
+            pool.problem.sources, worst[(values.value + 2 * values.stderr)[worst] < 0]
+        )
+        if (doubt := found.valuation.problem.query_doubt) is not None:
+            excluded |= doubt > _DOUBTFUL
         programs["neighbours"] = neighbours_program(pool, experiment.embedder, excluded)
     return programs
 
@@ -137,7 +145,9 @@ def _plain_objective(pool: FittedPool) -> Objective:
     return ACCURACY if pool.layout.answers else MEAN_SCORE
 
 
-def _dev_figures(found: Findings, objective: Objective, allowed: float) -> tuple[DevFigures, list[float] | None]:
+def _dev_figures(
+    found: Findings, objective: Objective, allowed: float
+) -> tuple[DevFigures, list[float] | None]:
     """The chosen and random prompts on the dev queries, and the chosen one's label offsets."""
     pool, prompt = found.pool, found.values.prompt
     random, own = found.search.random_trials, found.search.scored(prompt)

@@ -10,17 +10,17 @@ import numpy as np
 from ameicl.engine.base import Engine
 from ameicl.engine.factory import EngineSpec
 from ameicl.errors import AmeiclError
+from ameicl.programs.embedding import Embedder
 from ameicl.run.settings import Settings
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.progress import showing
 from ameicl.scoring.scorer import Usage
-from ameicl.valuation.methods import Method, find_method
-from ameicl.valuation.objectives import ACCURACY, MACRO_F1, MEAN_SCORE, OBJECTIVES, Objective
-from ameicl.valuation.zero_shot import ZeroShot
-from ameicl.programs.embedding import Embedder
 from ameicl.scoring.survey import Survey, survey, survey_tokens
 from ameicl.scoring.wording import choose_wording, race_tokens
+from ameicl.valuation.methods import Method, find_method
+from ameicl.valuation.objectives import ACCURACY, MACRO_F1, MEAN_SCORE, OBJECTIVES, Objective
 from ameicl.valuation.problem import BudgetTooSmall, Search, Trial, Valuation, Values
+from ameicl.valuation.zero_shot import ZeroShot
 
 _CLEAN_ONLY = "Values rest on clean scores only: {}."
 _NO_READOUT = "The budget left no room for the model to read the pool, so there is no readout."
@@ -72,12 +72,23 @@ class Experiment:
         method = (method or find_method(settings.method)) if pool.shots else ZeroShot()
         pool = replace(pool, counts_necessary=settings.budget is None)
         # The share does not depend on lambda, so that another lambda needs no other clean score.
-        needs_replay = bool(pool.layout.answers and pool.shots) and not pool.engine.has_hidden_states
+        needs_replay = (
+            bool(pool.layout.answers and pool.shots) and not pool.engine.has_hidden_states
+        )
         replayer, notes = _replayer(pool.engine, settings) if needs_replay else (None, [])
         share = 1 - method.replay_share if needs_replay and not notes else 1
         surveys = embedder is not None and bool(pool.layout.answers)
         whole = cls(
-            *(pool, settings, method, objective_for(settings, pool), prior, embedder, replayer, notes),
+            *(
+                pool,
+                settings,
+                method,
+                objective_for(settings, pool),
+                prior,
+                embedder,
+                replayer,
+                notes,
+            ),
             wording_tokens=0 if prior else race_tokens(pool, settings.instructions),
             survey_tokens=survey_tokens(pool, settings.seed) if surveys else 0,
             clean_budget=None,
@@ -99,7 +110,18 @@ class Experiment:
         raise BudgetTooSmall(budget, scaled.least + self.wording_tokens, scaled.purpose)
 
     def _valuation(self, pool: FittedPool, read: Survey | None = None) -> Valuation:
-        return Valuation(pool.problem, pool, self.objective, self.settings.seed, self.prior)
+        # An update finds most rows read already.
+        problem = replace(pool.problem, spent=0 if self.prior else self.survey_tokens)
+        if read and pool.splits.labelled:
+            retired, trusted = np.zeros(problem.retired), pool.splits.trusted
+            problem = replace(
+                problem,
+                margins=None if np.isnan(read.margins).any() else np.r_[read.margins, retired],
+                readout_margins=np.r_[read.readout_margins, retired],
+                doubt=np.r_[read.doubt, retired],
+                query_doubt=np.r_[read.dev_doubt, read.doubt[trusted]],
+            )
+        return Valuation(problem, pool, self.objective, self.settings.seed, self.prior)
 
     @property
     def planned_tokens(self) -> int:
@@ -120,9 +142,13 @@ class Experiment:
         tokens = self.planned_tokens if progress else 1
         with showing(pool.scorer, "Scoring prompts", tokens, progress, settings.budget is not None):
             if self.wording_tokens:
-                pool, raced = choose_wording(pool, settings.instructions, self.objective, settings.seed)
+                pool, raced = choose_wording(
+                    pool, settings.instructions, self.objective, settings.seed
+                )
             if self.embedder and pool.layout.answers:
-                read = survey(pool, self.embedder, self.objective, settings.seed, self.survey_tokens > 0)
+                read = survey(
+                    pool, self.embedder, self.objective, settings.seed, self.survey_tokens > 0
+                )
             valuation = self._valuation(pool, read)
             search = self.method.search(valuation, self.clean_budget)
         if self.replayer:
@@ -133,9 +159,13 @@ class Experiment:
         values = self.method.values(valuation, search, settings.eps, settings.robust_weight)
         if self.replayer and values.eps is None and notes == self.notes:
             notes.append(_CLEAN_ONLY.format("the budget left no room for robustness"))
-        return Findings(pool, dict(raced), read, valuation, search, values, pool.scorer.reset_usage(), notes)
+        return Findings(
+            pool, dict(raced), read, valuation, search, values, pool.scorer.reset_usage(), notes
+        )
 
-    def _replayed(self, pool: FittedPool, search: Search, spec: EngineSpec, progress: bool) -> Search:
+    def _replayed(
+        self, pool: FittedPool, search: Search, spec: EngineSpec, progress: bool
+    ) -> Search:
         """Add directions from the Hugging Face engine, once the other has let go of its device."""
         trials = list(search.trials)
         rows = {i: pool.rows(trials[i].prompts, trials[i].queries) for i in search.to_replay}

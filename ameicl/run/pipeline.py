@@ -13,7 +13,6 @@ from ameicl.engine.base import Engine, ModelInfo
 from ameicl.engine.factory import EngineSpec, has_revision
 from ameicl.errors import AmeiclError, InputError
 from ameicl.programs.embedding import load_embedder
-from ameicl.valuation.problem import Trial
 from ameicl.programs.layout import Layout
 from ameicl.run import checks
 from ameicl.run.conclude import conclude
@@ -27,6 +26,7 @@ from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
 from ameicl.valuation.methods import find_method
+from ameicl.valuation.problem import Trial
 
 log = logging.getLogger("ameicl")
 
@@ -100,9 +100,13 @@ def plan(
     if history is None:
         pool = fit_pool(inputs, engine, store, settings)
     else:  # earlier trials count only under the same wording and number of shots
-        task = replace(inputs.splits.task, instruction=history.instruction or inputs.splits.task.instruction)
+        task = replace(
+            inputs.splits.task, instruction=history.instruction or inputs.splits.task.instruction
+        )
         inputs = replace(inputs, splits=replace(inputs.splits, task=task))
-        pool = fit_pool(inputs, engine, store, replace(settings, shots=history.shots), history.words)
+        pool = fit_pool(
+            inputs, engine, store, replace(settings, shots=history.shots), history.words
+        )
         pool.scorer.verdicts |= {(a, b): score for a, b, score in history.verdicts}
         prior, retired = history.renumbered(inputs.splits.candidates)
         pool = replace(pool, retired=retired, counts_outside=history.counts_outside)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from ameicl.data import writers
 from ameicl.data.splits import is_empty
@@ -21,7 +20,7 @@ from ameicl.run.reopen import reopened
 from ameicl.run.result import Run
 from ameicl.scoring.apply import apply, rows_of, tokens_for
 from ameicl.scoring.progress import showing
-from ameicl.scoring.scorer import ProgramScorer
+from ameicl.scoring.scorer import ProgramScorer, possible
 from ameicl.valuation.objectives import ACCURACY
 
 log = logging.getLogger("ameicl")
@@ -83,14 +82,20 @@ def predict(
             program = replace(program, rule=Restricted())
         with showing(scorer, "Predicting", tokens_for(scorer, program, written), progress):
             outputs, accuracy, shortened = _answers(scorer, program, written)
-    used_offsets = isinstance(program.rule, Restricted) and program.rule.offsets is not None
+    used_offsets = (
+        mode == "prompt"
+        and isinstance(program.rule, Restricted)
+        and program.rule.offsets is not None
+    )
     index = {example.row: at for at, example in enumerate(examples)}
     new = {index[query.row]: output for query, output in zip(written, outputs, strict=True)}
     extended = writers.extend(table, names, new)
     if out is not None:
         writers.write(Path(out), overwrite, extended)
     empty = len(examples) - len(written)
-    return Predictions(extended.records, accuracy, used_offsets, shortened, empty, mode, table.skipped)
+    return Predictions(
+        extended.records, accuracy, used_offsets, shortened, empty, mode, table.skipped
+    )
 
 
 def _answers(
@@ -102,12 +107,16 @@ def _answers(
         shortened = len({query for _, some in rows for query in some} - set(blank))
         return [{"prediction": text} for text in scorer.generate(rows)], None, shortened
     outcome = apply(scorer, program, queries)
-    outputs = [_labelled(labels, *each) for each in zip(queries, outcome.logits, strict=True)]
+    answers, shares = (
+        possible(outcome.logits, queries).argmax(axis=1).tolist(),
+        outcome.probabilities.astype(float),
+    )
+    shares *= np.arange(len(labels)) < np.array(
+        [[query.options or len(labels)] for query in queries]
+    )
+    shares, names = shares / shares.sum(axis=1, keepdims=True), [f"p_{label}" for label in labels]
+    outputs = [
+        {"prediction": labels[answer], **dict(zip(names, row, strict=True))}
+        for answer, row in zip(answers, shares.round(6).tolist(), strict=True)
+    ]
     return outputs, outcome.score(ACCURACY) if outcome.counted.any() else None, outcome.shortened
-
-
-def _labelled(labels: Sequence[str], query: Example, logits: np.ndarray) -> dict[str, Any]:
-    possible = logits[: query.options or None]
-    shares = np.pad(softmax(possible), (0, len(labels) - len(possible))).round(6).tolist()
-    probabilities = {f"p_{label}": share for label, share in zip(labels, shares, strict=True)}
-    return {"prediction": labels[int(possible.argmax())], **probabilities}

@@ -42,7 +42,11 @@ def reopened(
     model, a program loses what was fitted to the run's own."""
     model, source = run.record.model, engine or spec_of(run)
     # Left to itself, a machine with a GPU takes vLLM, which gives a readout no hidden states.
-    if isinstance(source, EngineSpec) and source.engine == "auto" and run.record.engine.startswith("hf"):
+    if (
+        isinstance(source, EngineSpec)
+        and source.engine == "auto"
+        and run.record.engine.startswith("hf")
+    ):
         source = replace(source, engine="hf") if modes[0] == "readout" else source
     with source.opened() as loaded:
         same_model = loaded.info.model == model.name
@@ -50,14 +54,20 @@ def reopened(
             raise InputError(f"{model.name} has changed since this run was made")
         for mode in modes:
             program = run.program_for(mode)
-            lack = "the model that it was fitted to" if mode == "readout" and not same_model else program.needs(loaded)
+            lack = (
+                "the model that it was fitted to"
+                if mode == "readout" and not same_model
+                else program.needs(loaded)
+            )
             if lack is None:
                 break
             if mode == modes[-1]:
                 raise InputError(f"the mode {mode} needs {lack}")
             log.warning("The mode %s needs %s, so the next best is used.", mode, lack)
         chat = program.layout.chat and (same_model or loaded.reads_chat)
-        layout = Layout.for_engine(run.task, loaded, chat or not loaded.reads_plain_text, program.layout.words)
-        if isinstance(program.rule, Restricted) and not same_model:
+        layout = Layout.for_engine(
+            run.task, loaded, chat or not loaded.reads_plain_text, program.layout.words
+        )
+        if isinstance(program.rule, Restricted) and not same_model and mode == "prompt":
             program = replace(program, rule=Restricted())
         yield ProgramScorer(loaded, Store(None), metric), replace(program, layout=layout), mode

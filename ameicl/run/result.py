@@ -24,7 +24,16 @@ from ameicl.run.record import FORMAT, Record, from_json, to_json
 if TYPE_CHECKING:
     import pandas as pd
 
-_FIRST_COLUMNS = ("row", "text", "label", "value", "generalization", "robustness", "stderr", "shown")
+_FIRST_COLUMNS = (
+    "row",
+    "text",
+    "label",
+    "value",
+    "generalization",
+    "robustness",
+    "stderr",
+    "shown",
+)
 COLUMNS = (*_FIRST_COLUMNS, "label_doubt", "suggested_label")
 
 
@@ -106,7 +115,10 @@ class Run:
         with path.open(encoding="utf-8-sig", newline="") as file:
             try:
                 return [
-                    {name: _READERS.get(name, _number)((_NOT_IN_FORMAT_1 | line)[name]) for name in COLUMNS}
+                    {
+                        name: _READERS.get(name, _number)((_NOT_IN_FORMAT_1 | line)[name])
+                        for name in COLUMNS
+                    }
                     for line in csv.DictReader(file)
                 ]
             except (KeyError, ValueError, TypeError, csv.Error) as error:
@@ -131,7 +143,9 @@ class Run:
 
     def program_for(self, mode: str) -> Program:
         if mode not in self.record.modes:
-            raise InputError(f"this run has no mode {mode!r}; it has {', '.join(self.record.modes)}")
+            raise InputError(
+                f"this run has no mode {mode!r}; it has {', '.join(self.record.modes)}"
+            )
         if mode != "prompt" and mode not in self._programs:
             data = self.file(folder.PROGRAMS[mode])
             self._programs[mode] = storage.from_bytes(data, self.program.layout)
@@ -148,7 +162,9 @@ class Run:
     @cached_property
     def predictions(self) -> list[dict[str, str]]:
         """The default mode's answers on the test rows, or else on held-out ones."""
-        if not (self.task.labels and any(e.name == self.record.mode for e in self.record.comparison)):
+        if not (
+            self.task.labels and any(e.name == self.record.mode for e in self.record.comparison)
+        ):
             return []
         name = folder.PREDICTIONS["test" if self.record.compared_on == "test" else "held-out"]
         text = self.file(name).decode("utf-8-sig")
@@ -191,4 +207,10 @@ def _number(cell: str) -> float:
     return float(cell) if cell else math.nan
 
 
-_READERS: dict[str, Any] = {"row": int, "shown": int, "text": cells.unguard, "label": cells.unguard, "suggested_label": cells.unguard}
+_READERS: dict[str, Any] = {
+    "row": int,
+    "shown": int,
+    "text": cells.unguard,
+    "label": cells.unguard,
+    "suggested_label": cells.unguard,
+}

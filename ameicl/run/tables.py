@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from ameicl.data import cells
 from ameicl.data.task import Example
@@ -33,8 +32,13 @@ def value_rows(pool: FittedPool, values: Values, survey: Survey | None) -> list[
     if survey and not guessed:
         doubt = np.concatenate([survey.dev_doubt, survey.doubt]).round(4).tolist()
         suggested = np.concatenate([survey.dev_suggested, survey.suggested]).tolist()
-        for example, chance, other in zip([*splits.dev, *splits.candidates], doubt, suggested, strict=True):
-            doubted[identity(example)] = {"label_doubt": chance, "suggested_label": splits.task.labels[other]}
+        for example, chance, other in zip(
+            [*splits.dev, *splits.candidates], doubt, suggested, strict=True
+        ):
+            doubted[identity(example)] = {
+                "label_doubt": chance,
+                "suggested_label": splits.task.labels[other],
+            }
     blank = dict.fromkeys((*names, "label_doubt"), np.nan) | {"shown": 0, "suggested_label": ""}
     return [
         {"row": e.row, "text": e.text, "label": e.label or ""}
@@ -51,14 +55,28 @@ def predictions_csv(
     """`prediction` and `confidence` are those of `mode`; the other modes have a column each."""
     lines: dict[int, dict[str, Any]] = {}
     outcome = found[mode].outcome
-    confidence = softmax(outcome.logits, axis=1).max(axis=1).round(4).tolist()
-    for at, sure, counted in zip(found[mode].rows.tolist(), confidence, outcome.counted, strict=True):
+    confidence = (
+        outcome.probabilities[np.arange(len(outcome.gold)), outcome.logits.argmax(axis=1)]
+        .astype(float)
+        .round(4)
+        .tolist()
+    )
+    for at, sure, counted in zip(
+        found[mode].rows.tolist(), confidence, outcome.counted, strict=True
+    ):
         if counted:
             query = queries[at]
-            lines[at] = {"row": query.row, "text": query.text, "label": query.label, "confidence": sure}
+            lines[at] = {
+                "row": query.row,
+                "text": query.text,
+                "label": query.label,
+                "confidence": sure,
+            }
     columns = {name: "prediction" if name == mode else name for name in found}
     for name, each in found.items():
-        for at, answer in zip(each.rows.tolist(), each.outcome.logits.argmax(axis=1).tolist(), strict=True):
+        for at, answer in zip(
+            each.rows.tolist(), each.outcome.logits.argmax(axis=1).tolist(), strict=True
+        ):
             lines.get(at, {})[columns[name]] = labels[answer]
     names = ["row", "text", "label", "prediction", "confidence", *(n for n in found if n != mode)]
     return cells.to_csv(names, (lines[at] for at in sorted(lines))).encode()

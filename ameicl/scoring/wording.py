@@ -104,7 +104,9 @@ def race_tokens(pool: FittedPool, instructions: Sequence[str]) -> int:
         return 0
     problem = pool.problem
     longest = np.argsort(-problem.example_tokens[: problem.size])[None, : pool.shots]
-    least = _cost(pool, entrants, longest, np.argsort(-problem.query_tokens[: problem.dev])[None, :_CALLS])
+    least = _cost(
+        pool, entrants, longest, np.argsort(-problem.query_tokens[: problem.dev])[None, :_CALLS]
+    )
     if len(entrants) == 1:
         return _PROBE_PROMPTS * least
     usual = default_budget(problem, Tuning(), np.zeros(0, int), ())

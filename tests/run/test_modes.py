@@ -29,7 +29,9 @@ def test_predict_gets_the_reported_figures(tiny_run, files, tmp_path, mode):
     mode = tiny_run.about["mode"] if mode == "best" else mode
     entry = entries(tiny_run)[mode]
     assert 100 * (frame.prediction == frame.label).mean() == pytest.approx(entry["accuracy"])
-    assert 100 * f1_score(frame.label, frame.prediction, average="macro") == pytest.approx(entry["macro_f1"])
+    assert 100 * f1_score(frame.label, frame.prediction, average="macro") == pytest.approx(
+        entry["macro_f1"]
+    )
     assert entry["accuracy_interval"][0] < entry["accuracy"] < entry["accuracy_interval"][1]
     column = "prediction" if mode == tiny_run.about["mode"] else mode
     assert saved[column].tolist() == frame.prediction.tolist()
@@ -37,7 +39,16 @@ def test_predict_gets_the_reported_figures(tiny_run, files, tmp_path, mode):
 
 def test_the_best_mode_beats_a_random_models_prompt(tiny_run):
     found = entries(tiny_run)
-    assert list(found) == "majority tfidf zero-shot random generated prompt neighbours readout".split()
+    assert list(found) == [
+        "majority",
+        "tfidf",
+        "zero-shot",
+        "random",
+        "generated",
+        "prompt",
+        "neighbours",
+        "readout",
+    ]
     assert found[tiny_run.about["mode"]]["accuracy"] > found["prompt"]["accuracy"] + 20
     assert found["majority"]["accuracy"] == pytest.approx(100 / 3)
     assert (found["tfidf"]["tokens_per_row"], found["generated"]["invalid"]) == (0, 100)
@@ -57,7 +68,8 @@ def test_the_mode_is_chosen_without_the_test_file(tiny_run, tiny_engine, files):
 def test_predict_applies_the_offsets(tiny_run, tiny_engine, files):
     shifted = ameicl.Result(replace(tiny_run.record, offsets=[0.0, 0.0, 2.0]), tiny_run.prompt)
     plain, moved = (
-        ameicl.predict(shifted, files[2], tiny_engine, offsets, mode="prompt") for offsets in (False, True)
+        ameicl.predict(shifted, files[2], tiny_engine, offsets, mode="prompt")
+        for offsets in (False, True)
     )
     odds = [np.log(f.p_technical / f.p_billing) for f in (plain.to_frame(), moved.to_frame())]
     usable = np.isfinite(odds[1] - odds[0]) & (abs(odds[0]) < 4)
@@ -79,13 +91,17 @@ def test_a_readout_is_never_used_on_another_model(tiny_run, tiny_engine, files, 
 
 
 def test_uneven_classes_are_judged_by_macro_f1_and_a_constant_answer_is_no_signal(tiny_engine):
-    rows = [{"text": f"ticket {n}", "label": "billing" if n % 8 else "shipping"} for n in range(120)]
+    rows = [
+        {"text": f"ticket {n}", "label": "billing" if n % 8 else "shipping"} for n in range(120)
+    ]
     for metric, objective in ((None, "macro-f1"), ("accuracy", "accuracy")):
         result = ameicl.value(rows, engine=tiny_engine, metric=metric, budget=20_000)
         assert (result.about["objective"], result.signal) == (objective, False)
 
 
-def test_zero_shots_several_instructions_and_the_users_own_prompt(files, tiny_folder, tiny_engine, tmp_path):
+def test_zero_shots_several_instructions_and_the_users_own_prompt(
+    files, tiny_folder, tiny_engine, tmp_path
+):
     (own := tmp_path / "own.txt").write_text("Which team gets {text}?\nTeam:")
     command = ["value", files[0], "--test", files[2], "--model", tiny_folder, "--dtype", "float32"]
     command += ["--shots", "0", "--instruction", "Sort.", "--instruction", "Route each one."]
@@ -96,7 +112,9 @@ def test_zero_shots_several_instructions_and_the_users_own_prompt(files, tiny_fo
     assert result.values.value.isna().all()
     labels = np.array(result.task.labels)
     asked = [f"Which team gets {row['text']}?\nTeam:" for row in test]
-    answers = labels[tiny_engine.score([""], asked, [f" {x}" for x in labels]).logprobs[0].argmax(1)]
+    answers = labels[
+        tiny_engine.score([""], asked, [f" {x}" for x in labels]).logprobs[0].argmax(1)
+    ]
     right = 100 * np.mean(answers == [row["label"] for row in test])
     assert entries(result)["yours"]["accuracy"] == pytest.approx(right)
     assert "Your prompt" in ameicl.report(result)
@@ -116,10 +134,16 @@ def test_scores_has_every_call(tiny_run, tiny_engine):
     assert {row for prompt in calls.prompt for row in prompt} == set(range(len(pool)))
     for _, call in calls.sample(5, random_state=0).iterrows():
         query = example_rows("dev" if call.query_set == "dev" else "train")[call.query]
-        prefix = "".join(f"Text: {pool[i]['text']}\nLabel: {pool[i]['label']}\n" for i in call.prompt)
-        expected = tiny_engine.score([prefix], [f"Text: {query['text']}\nLabel:"], [" billing", " shipping"])
+        prefix = "".join(
+            f"Text: {pool[i]['text']}\nLabel: {pool[i]['label']}\n" for i in call.prompt
+        )
+        expected = tiny_engine.score(
+            [prefix], [f"Text: {query['text']}\nLabel:"], [" billing", " shipping"]
+        )
         assert call.label == query["label"]
-        assert call.logit_shipping - call.logit_billing == pytest.approx(np.diff(expected.logprobs).item(), abs=1e-3)
+        assert call.logit_shipping - call.logit_billing == pytest.approx(
+            np.diff(expected.logprobs).item(), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize(
