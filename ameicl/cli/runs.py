@@ -115,7 +115,8 @@ def value(arguments: Namespace) -> None:
     if arguments.dry_run:
         plan = pipeline.forecast(arguments.pool, arguments.dev, spec, options.settings(arguments))
         print(
-            f"{plan.examples:,} examples, {plan.shots} shots: about {plan.tokens:,} tokens and "
+            f"{plan.examples:,} examples, {plan.shots} shots: about "
+            f"{plan.tokens + plan.comparison_tokens:,} tokens and "
             f"{duration(plan.seconds)}, projected from {plan.tokens_per_second:,.0f} tokens/s."
         )
     elif arguments.out is None:
@@ -158,7 +159,8 @@ def evaluate(arguments: Namespace) -> None:
     spec = spec_of(result, **options.engine_options(arguments))
     found = evaluated(result, arguments.test, spec, arguments.prompts, encoding=arguments.encoding)
     print(
-        f"Stable set, {objective_name(result)} of {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
+        f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: "
+        f"mean {objective_name(result)} "
         f"{figure(result, found['mean'])}, std {found['std']:.1f}, "
         f"worst {figure(result, found['worst'])}. Chosen prompt: {figure(result, found['chosen'])}."
     )

@@ -15,6 +15,12 @@ TITLES = {
     "neighbours": "Mode neighbours",
     "readout": "Mode readout",
 }
+_SHORT = {
+    "tfidf": "TF-IDF",
+    "embedding": "embeddings",
+    "yours": "your prompt",
+    "zero-shot": "zero-shot",
+}
 _OBJECTIVES = {"macro-f1": "macro-F1", "balanced-accuracy": "balanced accuracy"}
 _ROWS = {
     "test": "On the test rows",
@@ -60,7 +66,7 @@ def advice(result: Run) -> str:
         return "The default mode was not measured; raise --budget, or pass --test with new rows."
     ours, low, _ = figures[record.mode]
     simple = max(
-        figures.keys() & {"tfidf", "embedding", "yours", "zero-shot"},
+        figures.keys() & _SHORT.keys(),
         key=lambda name: (figures[name][0], name),
         default=None,
     )
@@ -88,7 +94,7 @@ def advice(result: Run) -> str:
             f"{figure(result, ours)} for the mode {record.mode}."
         )
     against = (
-        f", against {figure(result, figures[simple][0])} for {TITLES[simple]}" if simple else ""
+        f", against {figure(result, figures[simple][0])} for {_SHORT[simple]}" if simple else ""
     )
     return (
         f"Use `ameicl predict`, which takes the mode {record.mode}: its {measure} is "

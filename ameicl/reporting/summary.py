@@ -30,7 +30,8 @@ def _prompt_findings(result: Run) -> list[str]:
         }
         said = "".join(f", {figure(result, x)} {how}" for how, x in others.items() if x is not None)
         lines.append(
-            f"Test {name} of the chosen prompt: {figure(result, test.accuracy)}{said} ({test.rows:,} rows)."
+            f"Test {name} of the chosen prompt: {figure(result, test.accuracy)}{said} "
+            f"({test.rows:,} rows)."
         )
     else:
         random = statistics.mean(dev.random_scores or dev.random_prompts)
@@ -71,7 +72,8 @@ def findings(result: Run) -> list[str]:
         lines.append(f"{count:,} rows may have a wrong label; values.csv and the report name them.")
     more = f", and {record.comparison_tokens:,} to compare" if record.comparison_tokens else ""
     lines.append(
-        f"Cost: {record.tokens:,} tokens in {record.calls:,} calls{more}; {duration(record.seconds)}."
+        f"Cost: {record.tokens:,} tokens in {record.calls:,} calls{more}; "
+        f"{duration(record.seconds)}."
     )
     counts = dict(record.counts)
     total = f"Pool: {counts.pop('rows'):,} rows"

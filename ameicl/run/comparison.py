@@ -13,7 +13,7 @@ from ameicl.data.task import Example
 from ameicl.programs.neighbours import vote_only
 from ameicl.programs.program import Program, Restricted
 from ameicl.run.record import Entry
-from ameicl.scoring.apply import Outcome, apply, apply_random, tokens_for
+from ameicl.scoring.apply import Outcome, apply, apply_random, rows_of, tokens_for
 from ameicl.scoring.generation import apply_generated
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.survey import Survey
@@ -27,7 +27,8 @@ NAMES = (
 MODES = ("readout", "prompt", "neighbours")  # the first stands unless another is shown to beat it
 _LEARNED = ("tfidf", "embedding", "neighbours", "readout")
 _CLEAR_LEAD = 1.0  # standard errors
-_RANDOM_PROMPTS = 64
+_RANDOM_PROMPTS = 64  # on a test file
+_CALLS_PER_PROMPT = 8  # under a random prompt, on held-out rows
 _FEWEST_ROWS, _MOST_ROWS = 10, 400  # held out
 _MOST_TEST_ROWS = 2000  # for what is only compared with
 
@@ -72,17 +73,15 @@ class Comparison:
     ) -> Measurement:
         """With `held_out`, the queries are the pool's own."""
         pool, scorer, asked = self.pool, self.pool.scorer, [queries[i] for i in rows.tolist()]
-        program, before = self._program(name), scorer.usage.tokens
+        program = self._program(name)
         invalid = vote = None
         if name == "majority":
             counts = np.bincount(pool.problem.gold, minlength=pool.problem.classes)
             outcome = self._given(np.broadcast_to(counts, (len(asked), len(counts))), asked)
         elif held_out and self.survey and name in self.survey.held_out:
             outcome = self._given(self.survey.held_out[name][rows], asked)
-            return Measurement(outcome, rows, tokens_for(scorer, program, asked) / len(asked))
         elif name == "random":
-            prompts = pool.random_prompts(np.random.default_rng([self.seed, 3]), _RANDOM_PROMPTS)
-            outcome = apply_random(scorer, list(map(pool.program, prompts)), asked)
+            outcome = apply_random(scorer, self._random_programs(len(asked), held_out), asked)
         elif name == "generated":
             outcome, no_label = apply_generated(scorer, program, asked)
             invalid = 100 * float(no_label[outcome.counted].sum() / max(outcome.counted.sum(), 1))
@@ -96,8 +95,22 @@ class Comparison:
                 apply(scorer, vote_only(program), asked, held_out), counted=outcome.counted
             )
             vote = alone.score(ACCURACY) if alone.counted.any() else None
-        tokens = (scorer.usage.tokens - before) / len(outcome.gold)
-        return Measurement(outcome, rows, tokens, invalid, vote)
+        tokens = 0 if name == "majority" else tokens_for(scorer, program, asked, held_out)
+        return Measurement(outcome, rows, tokens / len(asked), invalid, vote)
+
+    def _random_programs(self, queries: int, held_out: bool) -> list[Program]:
+        count = -(-queries // _CALLS_PER_PROMPT) if held_out else _RANDOM_PROMPTS
+        prompts = self.pool.random_prompts(np.random.default_rng([self.seed, 3]), count)
+        return list(map(self.pool.program, prompts))
+
+    def _cost(self, name: str, rows: np.ndarray) -> float:
+        """The most that measuring on these held-out rows computes."""
+        pool, asked = self.pool, [self.pool.queries[i] for i in rows.tolist()]
+        calls = rows_of(pool.scorer, self._program(name), asked, held_out=True)
+        if name == "random":
+            calls += [(each, asked[:1]) for each in self._random_programs(len(asked), True)]
+        passes = 3 if name == "generated" else 1  # a draft, its check, and another where it fails
+        return passes * pool.scorer.cost(calls, pool.counts_necessary)
 
     def _given(self, logits: np.ndarray, queries: Sequence[Example]) -> Outcome:
         labelled = np.array([bool(query.label) for query in queries])
@@ -118,18 +131,15 @@ class Comparison:
             order = stratified_order(rng, gold)
         sample = order[:_MOST_ROWS]
         paid = [name for name in names if name not in free]
-        queries = [pool.queries[i] for i in sample[:32].tolist()]
-        each = {
-            n: 1 + tokens_for(pool.scorer, self._program(n), queries, True) / len(queries)
-            for n in paid
-        }
-        shares_left = sum(map(_share, paid))
+        shares_left, limit = sum(map(_share, paid)), pool.scorer.usage.tokens + tokens
         for name in paid:  # what one leaves goes to the next
-            count = int(tokens * _share(name) / shares_left / (1.3 * each[name]))
+            allowed = (limit - pool.scorer.usage.tokens) * _share(name) / shares_left
             shares_left -= _share(name)
-            if count >= min(_FEWEST_ROWS, len(sample)):
+            count, fewest = len(sample), min(_FEWEST_ROWS, len(sample))
+            while count >= fewest and (cost := self._cost(name, sample[:count])) > allowed:
+                count = min(count - 1, int(count * allowed / cost))
+            if count >= fewest:
                 found[name] = self.measure(name, pool.queries, sample[:count], True)
-                tokens -= found[name].tokens_per_row * len(found[name].outcome.gold)
         return {
             name: found[name]
             for name in names
@@ -203,4 +213,4 @@ class Comparison:
 
 def _share(name: str) -> int:
     """Of the tokens for held-out rows. Neighbours share no prompt, so each row costs far more."""
-    return {"neighbours": 6, "prompt": 2}.get(name, 1)
+    return {"neighbours": 6, "prompt": 2, "generated": 2}.get(name, 1)

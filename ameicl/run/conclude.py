@@ -93,7 +93,7 @@ def conclude(
         instructions=found.instructions,
         mode=modes[0],
         modes=tuple(modes),
-        embedder=embedder and embedder.name,
+        embedder=embedder.name if embedder else None,
         comparison=[comparison.entry(name, each) for name, each in measured.items()],
         compared_on=compared_on,
         comparison_tokens=round(spent.tokens),

@@ -162,6 +162,7 @@ class Forecast:
     examples: int
     shots: int
     tokens: int
+    comparison_tokens: int
     tokens_per_second: float
     seconds: float
 
@@ -174,6 +175,8 @@ def forecast(
     with engine.opened() as loaded:
         experiment = plan(inputs, loaded, Store(None), settings)
         tokens, fitted = experiment.planned_tokens, experiment.pool
-        tokens += round(experiment.comparison_tokens(tokens))
+        compared = round(experiment.comparison_tokens(tokens))
         rate = fitted.measured_rate()
-    return Forecast(len(fitted.examples), fitted.shots, tokens, rate, tokens / rate)
+    return Forecast(
+        len(fitted.examples), fitted.shots, tokens, compared, rate, (tokens + compared) / rate
+    )

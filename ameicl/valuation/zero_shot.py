@@ -29,7 +29,9 @@ class ZeroShot:
         logits, _ = v.scorer.score(_NO_EXAMPLE, dev, False)
         evidence = v.objective.constant_test(logits[0], v.problem.gold[dev[0]])
         signal = bool(evidence > norm.isf(FALSE_SIGNAL))
-        return Search([Trial(PILOT, _NO_EXAMPLE, dev, logits)], _NO_EXAMPLE[0], signal, budget)
+        return Search(
+            [Trial(PILOT, _NO_EXAMPLE, dev, logits)], _NO_EXAMPLE[0], signal, budget, dev[0]
+        )
 
     def values(self, v: Valuation, search: Search, eps: float | None, weight: float) -> Values:
         unknown, nothing = np.full((2, v.problem.size), np.nan), _NO_EXAMPLE[0]

@@ -49,7 +49,7 @@ def test_the_best_mode_beats_a_random_models_prompt(tiny_run):
         "neighbours",
         "readout",
     ]
-    assert found[tiny_run.about["mode"]]["accuracy"] > found["prompt"]["accuracy"] + 20
+    assert found[tiny_run.about["mode"]]["accuracy"] > found["prompt"]["accuracy_interval"][1]
     assert found["majority"]["accuracy"] == pytest.approx(100 / 3)
     assert (found["tfidf"]["tokens_per_row"], found["generated"]["invalid"]) == (0, 100)
     assert found["neighbours"]["tokens_per_row"] > 3 * found["prompt"]["tokens_per_row"] > 0
