@@ -125,7 +125,7 @@ def add_task(parser: ArgumentParser) -> None:
         "--pairing",
         default="random",
         metavar="P",
-        help="give unlabelled texts a random label, or all labels",
+        help="give unlabelled texts a random label, all labels, or the model's guess",
     )
     group.add_argument("--seed", type=int, default=0, metavar="N")
 

@@ -149,6 +149,8 @@ class Experiment:
                 read = survey(
                     pool, self.embedder, self.objective, settings.seed, self.survey_tokens > 0
                 )
+            if read and settings.unlabelled and settings.pairing == "guess":
+                pool = _relabelled(pool, read.suggested)
             valuation = self._valuation(pool, read)
             search = self.method.search(valuation, self.clean_budget)
         if self.replayer:
@@ -200,6 +202,21 @@ def objective_for(settings: Settings, pool: FittedPool) -> Objective:
     counts = counts[counts > 1]  # a class of one row may be a typing error
     uneven = counts.sum() ** 2 < _UNEVEN * len(counts) * np.square(counts).sum()
     return MACRO_F1 if uneven and not pool.layout.task.multiple_choice else ACCURACY
+
+
+def _relabelled(pool: FittedPool, guesses: np.ndarray) -> FittedPool:
+    """The pool with guessed labels in place of random ones. A class that is never guessed keeps
+    one of its random examples, since every prompt shows it."""
+    drawn, labels, guesses = (
+        pool.problem.labels[: len(guesses)],
+        pool.layout.task.labels,
+        guesses.copy(),
+    )
+    while len(lacking := np.setdiff1d(drawn, guesses)):
+        guesses[np.flatnonzero(drawn == lacking[0])[0]] = lacking[0]
+    pairs = zip(pool.splits.candidates, guesses.tolist(), strict=True)
+    splits = replace(pool.splits, candidates=[replace(row, label=labels[i]) for row, i in pairs])
+    return replace(pool, splits=splits).with_layout(pool.layout)
 
 
 def _replayer(engine: Engine, settings: Settings) -> tuple[EngineSpec | None, list[str]]:

@@ -18,7 +18,7 @@ class Settings:
     budget: int | None = None  # tokens
     seed: int = 0
     unlabelled: bool = False
-    pairing: str = "random"  # an unlabelled text gets a "random" label, or "all" of them
+    pairing: str = "random"  # an unlabelled text gets a "random" label, "all", or a "guess"
     template: str | None = None
     instruction: str | Sequence[str] | None = None  # several are raced
     text_column: str | None = None
@@ -36,8 +36,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not all(isinstance(each, str) for each in self.instructions):
             raise InputError("instruction must be a string, or a list of strings")
-        if self.pairing not in ("random", "all"):
-            raise InputError(f"unknown pairing {self.pairing!r}; choose random or all")
+        if self.pairing not in ("guess", "random", "all"):
+            raise InputError(f"unknown pairing {self.pairing!r}; choose guess, random or all")
         for name, least in (
             ("shots", 0),
             ("budget", 1),

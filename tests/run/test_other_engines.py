@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -38,7 +39,8 @@ class WordOverlap(Engine):
         calls = (
             (r.prefix, *call) for r in requests for call in zip(r.queries, r.labels, strict=True)
         )
-        logits = np.array([[overlap(t, q, x) for x in labels] for t, q, labels in calls], float)
+        rows = [[overlap(t, q, x) for x in labels] for t, q, labels in calls]
+        logits = np.array(list(zip_longest(*rows, fillvalue=-np.inf)), float).T
         logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
         return Readings({"logprobs": logprobs}, self.estimate(requests, True))
 

@@ -20,6 +20,7 @@ from support import COMMAND, GPT2, ROOT, SMOL, example_rows, wait_for
 import ameicl
 from ameicl.cli.main import run
 from ameicl.engine.job import unpack
+from ameicl.run.comparison import MODES
 from ameicl.scoring import progress
 
 BUDGET = 30_000
@@ -47,12 +48,14 @@ def test_the_folder(tiny_run, tiny_engine):
         "robustness",
         "stderr",
         "shown",
+        "label_doubt",
+        "suggested_label",
     ]
     assert [(line["text"], line["label"]) for line in lines] == [
         tuple(row.values()) for row in pool
     ]
     assert min(int(line["shown"]) for line in lines) >= 1
-    assert (about["format"], len(about["stable_set"])) == (1, 21)
+    assert (about["format"], len(about["stable_set"])) == (2, 21)
     assert 0.8 * BUDGET < about["tokens"] <= BUDGET
     prompt = (tiny_run.path / "prompt.txt").read_text()
     assert prompt == "".join(
@@ -374,7 +377,10 @@ def test_every_stored_format_opens(stored, tmp_path):
     assert (len(result.values), len(result.demonstrations)) == (12, 3)
     assert ameicl.export(result, "text") == result.prompt + "Text: {text}\nLabel:"
     assert result.demonstrations[0].text in ameicl.report(result)
-    assert len(ameicl.predict(result, example_rows("test")[:3]).records) == 3
+    assert result.about == json.loads((stored / "result.json").read_bytes())
+    assert set(result.record.modes) == ({"prompt"} if stored.name == "format-1" else set(MODES))
+    for mode in ("best", *result.record.modes):
+        assert len(ameicl.predict(result, example_rows("test")[:3], mode=mode).records) == 3
     options = {"model": "distilbert/distilgpt2", "dtype": "float32", "out": folder, "update": True}
     updated = ameicl.value(example_rows()[:13], example_rows("dev")[:6], **options)
     assert updated.values.value.notna().all()
