@@ -1,15 +1,15 @@
 """Race instructions and label wordings before the search, by successive halving."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ameicl.data.task import Example, Task
+from ameicl.data.task import Example
 from ameicl.programs.context import ContextWindow
 from ameicl.programs.layout import Layout
 from ameicl.programs.program import Program
+from ameicl.programs.words import wordings
 from ameicl.scoring.pool import FittedPool, with_outside
 from ameicl.scoring.scorer import Row
 from ameicl.valuation.adaptive.budget import default_budget
@@ -24,22 +24,6 @@ _MOST_PASSES = 4  # over the dev rows
 _NOISE = 0.3  # variance added to logits, so that near misses count for something
 _OUTSIDE_MATTERS = 0.1  # share of the probability
 
-_IDENTIFIER = re.compile(r"\S*(?:[^\W_]_|_[^\W_]|[a-z]{2}[A-Z][a-z])\S*")
-_WORD_BREAK = re.compile(r"_+|(?<=[a-z])(?=[A-Z][a-z])")
-
-
-def wordings(task: Task) -> list[tuple[str, ...]]:
-    """Ways to write the labels, starting with the user's own. Words given by `--labels` stay."""
-    given = set(task.label_words.values())
-    spoken = tuple(
-        " ".join(_WORD_BREAK.sub(" ", label).lower().split())
-        if _IDENTIFIER.fullmatch(label) and label not in given
-        else label
-        for label in task.labels
-    )
-    distinct = len({word.casefold() for word in spoken}) == len(spoken)
-    return [(), spoken] if distinct and spoken != task.labels else [()]
-
 
 @dataclass(eq=False)
 class _Entrant:
@@ -50,6 +34,7 @@ class _Entrant:
 
 def _entrants(pool: FittedPool, instructions: Sequence[str]) -> list[_Entrant]:
     task, chat = pool.splits.task, pool.layout.chat
+    offered = wordings(task, [pool.splits.candidates[i] for i in pool.splits.trusted])
     return [
         _Entrant(
             instruction,
@@ -57,7 +42,7 @@ def _entrants(pool: FittedPool, instructions: Sequence[str]) -> list[_Entrant]:
             np.zeros((0, max(len(task.labels), 1))),
         )
         for instruction in list(dict.fromkeys(instructions)) or [task.instruction]
-        for words in wordings(task)
+        for words in offered
     ]
 
 

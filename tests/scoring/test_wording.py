@@ -8,7 +8,6 @@ from sklearn.metrics import accuracy_score, f1_score
 from support import example_rows
 from talker import LABELS, PLAIN, SAYS, WORDS, generated, rows, talker, talking_engine
 
-from ameicl.data.task import Task
 from ameicl.programs.layout import Layout
 from ameicl.run.inputs import read_inputs
 from ameicl.run.settings import Settings
@@ -17,7 +16,7 @@ from ameicl.scoring.generation import apply_generated, most_tokens
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
-from ameicl.scoring.wording import choose_wording, race_tokens, wordings
+from ameicl.scoring.wording import choose_wording, race_tokens
 from ameicl.valuation.objectives import ACCURACY, MACRO_F1, MEAN_SCORE
 
 
@@ -39,24 +38,6 @@ def in_words(pool):
     words = [WORDS[LABELS.index(label)] for label in pool.layout.task.labels]
     layout = Layout.for_engine(pool.splits.task, pool.engine, pool.layout.chat, words)
     return pool.with_layout(layout)
-
-
-@pytest.mark.parametrize(
-    ("labels", "spoken"),
-    [
-        (("report_fraud", "Other"), ("report fraud", "Other")),
-        (("PlayMusic", "NOT_SPAM", "paid_twice?"), ("play music", "not spam", "paid twice?")),
-        (("positive", "Sci/Tech", "iPhone", "A", "_", "two words"), None),
-        (("top_up", "top up"), None),
-        (("top_up", "TopUp"), None),
-    ],
-)
-def test_only_identifiers_are_reworded_and_never_into_each_other(labels, spoken):
-    assert wordings(Task(None, labels))[1:] == ([spoken] if spoken else [])
-
-
-def test_words_that_the_user_gave_stay():
-    assert wordings(Task(None, ("a_b", "c_d"), label_words={"0": "a_b"}))[1:] == [("a_b", "c d")]
 
 
 def test_an_ordinary_task_on_a_plain_model_costs_nothing(tiny_engine, counted):
