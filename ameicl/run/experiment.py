@@ -89,7 +89,9 @@ class Experiment:
                 replayer,
                 notes,
             ),
-            wording_tokens=0 if prior else race_tokens(pool, settings.instructions),
+            wording_tokens=0
+            if prior
+            else race_tokens(pool, settings.instructions, settings.budget),
             survey_tokens=survey_tokens(pool, settings.seed) if surveys else 0,
             clean_budget=None,
         )
@@ -143,7 +145,7 @@ class Experiment:
         with showing(pool.scorer, "Scoring prompts", tokens, progress, settings.budget is not None):
             if self.wording_tokens:
                 pool, raced = choose_wording(
-                    pool, settings.instructions, self.objective, settings.seed
+                    pool, settings.instructions, self.objective, settings.seed, settings.budget
                 )
             if self.embedder and pool.layout.answers:
                 read = survey(

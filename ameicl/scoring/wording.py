@@ -17,7 +17,7 @@ from ameicl.valuation.adaptive.tuning import Tuning
 from ameicl.valuation.objectives import Objective
 from ameicl.valuation.sampling import stratified_order
 
-_BUDGET_SHARE = 0.1  # of the default budget
+_BUDGET_SHARE = 0.1  # of the run's budget
 _CALLS = 12  # under each random prompt
 _PROBE_PROMPTS = 2  # that a lone wording gets, to see how much falls outside the labels
 _MOST_PASSES = 4  # over the dev rows
@@ -80,10 +80,13 @@ def _cost(pool: FittedPool, entrants: Sequence[_Entrant], *calls: np.ndarray) ->
     return sum(pool.scorer.cost(each, pool.counts_necessary) for each in rows)
 
 
-def race_tokens(pool: FittedPool, instructions: Sequence[str]) -> int:
-    """The most that `choose_wording` computes. It passes a tenth of the default budget only for
-    so many instructions that some would go untried."""
-    entrants = _entrants(pool, instructions)
+def race_tokens(pool: FittedPool, instructions: Sequence[str], budget: int | None = None) -> int:
+    """The most that `choose_wording` computes. It passes a tenth of the default budget, or of a
+    smaller stated one, only where some wording would go untried."""
+    return _most_tokens(pool, _entrants(pool, instructions), budget)
+
+
+def _most_tokens(pool: FittedPool, entrants: Sequence[_Entrant], budget: int | None) -> int:
     # A plain model that is shown ordinary words goes on with one of them.
     if len(entrants) == 1 and not (pool.layout.chat and pool.shots and _sees_outside(pool)):
         return 0
@@ -95,19 +98,23 @@ def race_tokens(pool: FittedPool, instructions: Sequence[str]) -> int:
     if len(entrants) == 1:
         return _PROBE_PROMPTS * least
     usual = default_budget(problem, Tuning(), np.zeros(0, int), ())
-    return max(int(_BUDGET_SHARE * usual), least)
+    return max(int(_BUDGET_SHARE * min(usual, budget or usual)), least)
 
 
 def choose_wording(
-    pool: FittedPool, instructions: Sequence[str], objective: Objective, seed: int
+    pool: FittedPool,
+    instructions: Sequence[str],
+    objective: Objective,
+    seed: int,
+    budget: int | None = None,
 ) -> tuple[FittedPool, list[tuple[str, float]]]:
     """The pool in the best wording, and the instructions' scores if several were given.
 
     Those are listed best first. Each is the score of random prompts on the calls that the
     instruction got before it was dropped.
     """
-    entrants, left = _entrants(pool, instructions), race_tokens(pool, instructions)
-    if not left:
+    entrants = _entrants(pool, instructions)
+    if not (left := _most_tokens(pool, entrants, budget)):
         same = entrants[0].layout.task == pool.layout.task
         return pool if same else pool.with_layout(entrants[0].layout), []
     prompts, queries = _draw(pool, seed)
