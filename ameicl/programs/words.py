@@ -16,7 +16,7 @@ _WORD = re.compile(r"(?<![\w'\u2019])[^\W\d_]{3,20}(?![\w'\u2019])")
 _ROWS_PER_CLASS = 100  # that are read for keywords
 _WORDS_PER_CLASS = 30  # its commonest, which may become its keyword
 _OWN_WORD = 0.1  # added to the F1 of a word that is in the label itself
-_BY_CHANCE = 0.05  # that a class's keyword has nothing to do with it
+_BY_CHANCE = 0.01  # that a class's keyword has nothing to do with it
 
 
 def wordings(task: Task, examples: Sequence[Example]) -> list[tuple[str, ...]]:

@@ -68,6 +68,9 @@ class Endpoint(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(reply(body)).encode())
 
+    def log_message(self, *arguments):
+        pass
+
 
 @pytest.fixture(scope="module")
 def url():

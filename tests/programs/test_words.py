@@ -34,7 +34,9 @@ def test_ordinary_labels_stay():
     assert wordings(Task(None, labels), examples(dict.fromkeys(labels, "word"))) == [()]
 
 
-@pytest.mark.parametrize("labels", [("top_up", "top up"), ("top_up", "TopUp", "top"), ("a_b", "A b")])
+@pytest.mark.parametrize(
+    "labels", [("top_up", "top up"), ("top_up", "TopUp", "top"), ("a_b", "A b")]
+)
 def test_no_two_labels_share_their_words(labels):
     for words in wordings(Task(None, labels), [])[1:]:
         assert len({word.casefold() for word in words}) == len(labels)
