@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ameicl.engine.factory import load_engine
     from ameicl.errors import AmeiclError, EngineError, InputError
     from ameicl.integrations.export import export
+    from ameicl.integrations.sklearn import FewShotClassifier
     from ameicl.process import tune_process
     from ameicl.reporting.page import report
     from ameicl.run.evaluate import evaluate
@@ -21,6 +22,7 @@ __all__ = [
     "AmeiclError",
     "Engine",
     "EngineError",
+    "FewShotClassifier",
     "InputError",
     "Result",
     "Scores",
@@ -40,6 +42,7 @@ _HOMES = {
     "errors": ("AmeiclError", "EngineError", "InputError"),
     "engine.base": ("Engine", "Scores"),
     "engine.factory": ("load_engine",),
+    "integrations.sklearn": ("FewShotClassifier",),
     "integrations.export": ("export",),
     "api": ("Result", "value"),
     "reporting.page": ("report",),

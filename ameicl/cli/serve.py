@@ -16,6 +16,9 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one"
     )
+    parser.add_argument(
+        "--run", dest="folder", metavar="DIR", help="add POST /classify, with this run and its model"
+    )
     for name, default in vars(Limits()).items():
         flag = f"--max-{name.replace('_', '-')}"
         parser.add_argument(
@@ -33,4 +36,11 @@ def serve(arguments: Namespace) -> None:
     """Serve prompt scoring over HTTP."""
     limits = Limits(**{name: getattr(arguments, name) for name in vars(Limits())})
     app = require("ameicl.server.app", "serve")
-    app.serve(options.engine_spec(arguments), arguments.host, arguments.port, limits)
+    if arguments.folder is None:
+        return app.serve(options.engine_spec(arguments), arguments.host, arguments.port, limits)
+    from ameicl.run.reopen import spec_for_mode, spec_of
+    from ameicl.run.result import Run
+
+    run = Run.load(arguments.folder)
+    spec = spec_for_mode(run, spec_of(run, **options.engine_options(arguments)), run.record.mode)
+    app.serve(spec, arguments.host, arguments.port, limits, run)

@@ -31,6 +31,12 @@ def spec_of(run: Run, **changes: Any) -> EngineSpec:
     return EngineSpec(**own | changes)
 
 
+def spec_for_mode(run: Run, spec: EngineSpec, mode: str) -> EngineSpec:
+    """Left to itself, a machine with a GPU takes vLLM, which gives a readout no hidden states."""
+    needs_states = mode == "readout" and "hf (" in run.record.engine
+    return replace(spec, engine="hf") if needs_states and spec.engine == "auto" else spec
+
+
 @contextmanager
 def reopened(
     run: Run,
@@ -41,13 +47,7 @@ def reopened(
     """A scorer, and the first of the `modes` that the engine can run, with its program. On another
     model, a program loses what was fitted to the run's own."""
     model, source = run.record.model, engine or spec_of(run)
-    # Left to itself, a machine with a GPU takes vLLM, which gives a readout no hidden states.
-    if (
-        isinstance(source, EngineSpec)
-        and source.engine == "auto"
-        and run.record.engine.startswith("hf")
-    ):
-        source = replace(source, engine="hf") if modes[0] == "readout" else source
+    source = spec_for_mode(run, source, modes[0]) if isinstance(source, EngineSpec) else source
     with source.opened() as loaded:
         same_model = loaded.info.model == model.name
         if same_model and not has_revision(loaded.info, model.revision):

@@ -15,7 +15,9 @@ from ameicl.engine.backends.connection import KEY_VARIABLES, api_key
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.tokens import TokenEngine, with_tokenizer
 from ameicl.errors import InputError
-from ameicl.server import compatible, completions, native
+from ameicl.run.predict import predict
+from ameicl.run.result import Run
+from ameicl.server import classify, compatible, completions, native
 from ameicl.server.limits import Limits
 from ameicl.server.middleware import Admission, is_loopback, refusal
 from ameicl.server.service import Served, Service
@@ -54,18 +56,23 @@ async def _unrouted(request: Request, error: Exception) -> Response:
     return response
 
 
-def create_app(engine: TokenEngine, limits: Limits, key: str | None = None) -> FastAPI:
+def create_app(engine: TokenEngine, limits: Limits, key: str | None = None, run: Run | None = None) -> FastAPI:
     # The interactive pages would load scripts from other hosts.
     app = FastAPI(title="ameicl", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service = Service(engine, limits)
     for each in (native.router, compatible.router, completions.router, router):
         app.include_router(each)
+    if run is not None:
+        # This loads the run's files and its embedder, and refuses a model that is not the run's.
+        predict(run, [classify.sample_row(run)], engine, progress=False)
+        app.state.run = run
+        app.include_router(classify.router)
     app.add_exception_handler(HTTPException, _unrouted)
     app.add_middleware(Admission, service=service, key=key, paths=set(app.openapi()["paths"]))
     return app
 
 
-def serve(spec: EngineSpec, host: str, port: int, limits: Limits) -> None:
+def serve(spec: EngineSpec, host: str, port: int, limits: Limits, run: Run | None = None) -> None:
     """Serve until a signal arrives; requests that were accepted by then are answered."""
     key = api_key(KEY_VARIABLES[0])
     if key is None and not is_loopback(host):
@@ -80,7 +87,7 @@ def serve(spec: EngineSpec, host: str, port: int, limits: Limits) -> None:
         except (OSError, OverflowError) as error:
             raise InputError(f"cannot listen on {host} port {port}: {error}") from error
         with spec.opened() as engine:
-            app = create_app(with_tokenizer(engine, "serving"), limits, key)
+            app = create_app(with_tokenizer(engine, "serving"), limits, key, run)
             gc.freeze()  # a full collection over the libraries would stall every request
             atexit.register(gc.unfreeze)
             listener.listen()
