@@ -17,7 +17,10 @@ def register(commands: Any) -> None:
         "--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one"
     )
     parser.add_argument(
-        "--run", dest="folder", metavar="DIR", help="add POST /classify, with this run and its model"
+        "--run",
+        dest="folder",
+        metavar="DIR",
+        help="add POST /classify, with this run and its model",
     )
     for name, default in vars(Limits()).items():
         flag = f"--max-{name.replace('_', '-')}"

@@ -19,7 +19,7 @@ _DSPY_RESERVED = (*keyword.kwlist, "config", "demos", "fields", "instructions", 
 _JSON_TOKENS = 32  # around a label, with the white space that a server may allow
 
 
-def _identifiers(result: Run, reserved: Collection[str] = ()) -> dict[str, str]:
+def field_names(result: Run, reserved: Collection[str] = ()) -> dict[str, str]:
     """Template fields as names that other tools accept, none of them `answer` or `reserved`."""
     names: dict[str, str] = {}
     for field in result.program.layout.template.fields:
@@ -32,7 +32,7 @@ def _identifiers(result: Run, reserved: Collection[str] = ()) -> dict[str, str]:
 
 
 def _record(result: Run, example: Example, reserved: Collection[str] = ()) -> dict[str, str]:
-    names = _identifiers(result, reserved)
+    names = field_names(result, reserved)
     fields = {name: example.fields[field] for field, name in names.items()}
     return fields | {"answer": result.program.layout.word(str(example.label))}
 
@@ -47,7 +47,7 @@ def text(result: Run) -> str:
 
 
 def _query(result: Run) -> str:
-    names, parts = _identifiers(result), result.program.layout.template.parts
+    names, parts = field_names(result), result.program.layout.template.parts
     return "".join(f"{{{names[part]}}}" if i % 2 else escape(part) for i, part in enumerate(parts))
 
 
@@ -89,7 +89,7 @@ def langchain(result: Run) -> str:
     """Arguments of `FewShotPromptTemplate`, which formats the joined text a second time."""
     records = (_record(result, example) for example in result.demonstrations)
     literal_parts = result.program.layout.template.parts
-    names = _identifiers(result)
+    names = field_names(result)
     twice = "".join(
         f"{{{names[p]}}}" if i % 2 else escape(escape(p)) for i, p in enumerate(literal_parts)
     )
@@ -133,7 +133,7 @@ def dspy(result: Run) -> str:
             "train": [],
             "demos": demos,
             "signature": {
-                "string": f"{', '.join(_identifiers(result, reserved).values())} -> answer",
+                "string": f"{', '.join(field_names(result, reserved).values())} -> answer",
                 "instructions": instructions,
                 "fields": [],  # DSPy matches these by position; without them it keeps its defaults
             },
@@ -145,7 +145,7 @@ def dspy(result: Run) -> str:
 
 def lm_eval(result: Run) -> str:
     """A task that reads `test.jsonl`, whose records have the template's fields and `answer`."""
-    names, parts = _identifiers(result), result.program.layout.template.parts
+    names, parts = field_names(result), result.program.layout.template.parts
     metric = result.record.settings.as_json()["metric"] or "loglik"
     if not result.task.labels and metric not in ("loglik", "exact", "bleu", "rouge"):
         raise InputError(
@@ -194,7 +194,7 @@ def _lm_eval_classes(result: Run) -> dict[str, Any]:
     known = json.dumps([*words, *result.program.layout.task.labels], ensure_ascii=False)
     choices: str | list[str] = words
     if result.task.multiple_choice:  # a letter that a row has no option for can never win
-        offered = f'"\\n" ~ x ~ ". " in "\\n" ~ {_identifiers(result)["options"]}'
+        offered = f'"\\n" ~ x ~ ". " in "\\n" ~ {field_names(result)["options"]}'
         choices = f'[{{% for x in {labels} if {offered} %}}"{{{{ x }}}}", {{% endfor %}}]'
     return {
         "output_type": "multiple_choice",

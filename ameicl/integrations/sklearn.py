@@ -69,12 +69,16 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         check_consistent_length(texts, y)
         check_classification_targets(y)
         classes, which = np.unique(y, return_inverse=True)
-        words = [(self.labels or {}).get(each, cell_text(each)).strip() for each in classes.tolist()]
+        words = [
+            (self.labels or {}).get(each, cell_text(each)).strip() for each in classes.tolist()
+        ]
         rows = [{"text": text, "label": words[i]} for text, i in zip(texts, which, strict=True)]
         passed = ("shots", "budget", "metric", "template", "instruction", "embedder")
         options = {name: getattr(self, name) for name in passed}
         # Here a code such as -1 is a class, and never "no label".
-        options["labels"] = None if classes.dtype.kind in "OUS" else dict(zip(words, words, strict=True))
+        options["labels"] = (
+            None if classes.dtype.kind in "OUS" else dict(zip(words, words, strict=True))
+        )
         with _TURN:
             engine = _shared_engine(self.model, self.engine, self.dtype)
             result = value(rows, engine=engine, seed=self.random_state, progress=False, **options)

@@ -56,7 +56,9 @@ async def _unrouted(request: Request, error: Exception) -> Response:
     return response
 
 
-def create_app(engine: TokenEngine, limits: Limits, key: str | None = None, run: Run | None = None) -> FastAPI:
+def create_app(
+    engine: TokenEngine, limits: Limits, key: str | None = None, run: Run | None = None
+) -> FastAPI:
     # The interactive pages would load scripts from other hosts.
     app = FastAPI(title="ameicl", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service = Service(engine, limits)

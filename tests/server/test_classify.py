@@ -17,7 +17,9 @@ def client(tiny_run, tmp_path_factory):
     log = tmp_path_factory.mktemp("classify") / "log"
     with (
         serving(log, "--run", tiny_run.path, AMEICL_API_KEY="sesame") as (url, _),
-        httpx.Client(base_url=url, headers={"Authorization": "Bearer sesame"}, timeout=120) as opened,
+        httpx.Client(
+            base_url=url, headers={"Authorization": "Bearer sesame"}, timeout=120
+        ) as opened,
     ):
         yield opened
 
@@ -32,7 +34,11 @@ def test_concurrent_answers_equal_those_of_predict(client, tiny_run, tiny_engine
     with ThreadPoolExecutor(12) as threads:
         for reply, expected in zip(threads.map(ask, TEXTS), found.records, strict=True):
             answer, empty = reply["predictions"]
-            assert (reply["mode"], answer["label"], empty["label"]) == (found.mode, expected["prediction"], None)
+            assert (reply["mode"], answer["label"], empty["label"]) == (
+                found.mode,
+                expected["prediction"],
+                None,
+            )
             shares = {label: expected[f"p_{label}"] for label in tiny_run.task.labels}
             assert answer["probabilities"] == pytest.approx(shares, abs=1e-3)
 
