@@ -88,11 +88,15 @@ def filled(marked: re.Match[str]) -> str:
     return f"{marked[1]}{TABLES[name](*arguments)}\n{marked[3]}"
 
 
-if __name__ == "__main__":
-    for page in DOCS.glob("*.md"):
-        page.write_text(MARKED.sub(filled, page.read_text()))
+def draw(path: Path) -> None:
     rows = [
         figures.accuracy_against_cost(records(f"compare-{task}"), f"{title}, gpt2")
         for task, title in (("sst2", "SST-2"), ("subj", "Subj (a small sample)"))
     ]
-    figures.save(DOCS / "accuracy-against-cost.png", *rows)
+    figures.save(path, *rows)
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(MARKED.sub(filled, page.read_text()))
+    draw(DOCS / "accuracy-against-cost.png")

@@ -35,7 +35,7 @@ def accuracy_against_cost(records: Records, title: str) -> Panels:
     """A panel for each kind of figure that the records have, so that like meets like."""
     kinds = {
         "the chosen prompt, with its 95% interval": ("single", _single_error),
-        "mean and std of the method's prompts": ("mean", lambda r: r["std"]),
+        "mean and std of the method's prompts": ("mean", lambda r: r["std"] or 0),
         "the stable set in the method's own order": ("ordered_mean", lambda r: r["ordered_std"]),
     }
     return {

@@ -65,6 +65,7 @@ def test_recorded_rows_give_the_recorded_accuracies(tiny_folder, tmp_path):
     assert "<svg" in (tmp_path / "out.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_documented_method_and_a_file_of_values(tiny_folder, tmp_path, monkeypatch):
     manual = (ROOT / "docs" / "benchmarks.md").read_text()
     (tmp_path / "mine.py").write_text(re.search(r"```python\n(# mine\.py.*?)```", manual, re.S)[1])
@@ -118,12 +119,15 @@ def test_the_figure_keeps_single_prompts_and_means_apart():
     assert drawn == [[pytest.approx([72.16, 87.84])], [[53, 57], [58, 62]], [[69, 71]]]
 
 
-def test_the_tables_in_the_docs_are_those_of_the_records():
+@pytest.mark.slow
+def test_the_docs_records_render_as_the_docs_show_them(tmp_path):
     script = runpy.run_path(str(ROOT / "scripts" / "tables.py"))
     pages = [page.read_text() for page in (ROOT / "docs").glob("*.md")]
     assert sum(len(script["MARKED"].findall(page)) for page in pages) >= 5
     for page in pages:
         assert script["MARKED"].sub(script["filled"], page) == page
+    script["draw"](tmp_path / "figure.svg")
+    assert "max-entropy" in (tmp_path / "figure.svg").read_text()
 
 
 @pytest.mark.slow

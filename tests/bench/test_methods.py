@@ -43,7 +43,7 @@ def test_score_based_methods_find_planted_examples(arena, method):
             "check", prompts, None, 3 * lift + np.random.default_rng(0).normal(size=lift.shape)
         )
 
-    arena.on_dev = on_dev
+    arena.on_dev, arena.adaptive_tokens = on_dev, 60_000
     selection = METHODS[method](arena)
     planted = set(arena.demonstrations(good))
     if method in ("oneshot", "condacc"):

@@ -30,8 +30,10 @@ _AVERAGED = (
     *("tokens", "calls", "seconds", "device_seconds", "single"),
     *(prefix + name for prefix in ("", "ordered_") for name in _SPREAD),
 )
-_OF_ONE_RUN = ("accuracies", "ordered_accuracies", "prompt_rows", "ordered_prompt_rows")
-_OF_ONE_RUN += ("single_rows", "stable_set_rows")
+_OF_ONE_RUN = (
+    *("single_rows", "stable_set_rows"),
+    *(prefix + name for prefix in ("", "ordered_") for name in ("accuracies", "prompt_rows")),
+)
 
 
 @contextmanager

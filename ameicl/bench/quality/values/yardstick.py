@@ -144,7 +144,8 @@ class Yardstick:
         runs, values = [], []
         for seed in seeds:
             log.info("%s, seed %d", name, seed)
-            arena, run = self.seeded(seed), {"seed": seed}
+            arena = self.seeded(seed)
+            run: dict[str, Any] = {"seed": seed}
             if "flips" in parts:
                 noisy, flipped = flips.with_flips(arena)
                 run |= flips.detection(noisy, flipped, compare.select(noisy, method)[0])
