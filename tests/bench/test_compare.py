@@ -131,10 +131,17 @@ def test_the_docs_records_render_as_the_docs_show_them(tmp_path):
 
 
 @pytest.mark.slow
+def test_every_method_can_be_costed_without_weights(tiny_folder, tmp_path):
+    records = bench(tmp_path, tiny_folder, "cost", EXAMPLE, *SIZES, "--throughput", 1000)
+    free = {record["method"] for record in records if not record["tokens"]}
+    assert free == {"zero-shot", "vanilla", "random", "channel", "many-shot"}
+
+
+@pytest.mark.slow
 def test_counted_costs_equal_measured_ones(tiny_folder, tmp_path):
     for split in ("train", "dev", "test"):  # DataICL's own layout
         shutil.copy(EXAMPLE / f"{split}.csv", tmp_path / f"tickets_500_0_{split}.csv")
-    arguments = ("cost", tmp_path, *SIZES, "--methods", "oneshot,condacc,paper")
+    arguments = ("cost", tmp_path, *SIZES, "--methods", "oneshot,condacc,paper,readout")
     counted = bench(tmp_path, tiny_folder, *arguments, "--throughput", 1000)
     measured = bench(tmp_path, tiny_folder, *arguments, "--run-below", 10**6)
     for projection, real in zip(counted, measured, strict=True):

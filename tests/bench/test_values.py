@@ -132,6 +132,21 @@ def test_flipped_labels_are_planted_and_counted(world, sign, expected):
     assert [found[name] for name in names] == expected
 
 
+@pytest.mark.slow
+def test_the_readout_learns_the_pool_and_doubts_flipped_rows(tiny_folder, tmp_path):
+    words = ("invoice refund payment", "parcel courier delivery")
+    for split, count in (("train", 100), ("dev", 10), ("test", 20)):
+        rows = [
+            {"text": f"{words[n % 2]} {split}{n}", "label": LABELS[n % 2]} for n in range(count)
+        ]
+        (tmp_path / f"{split}.json").write_text(json.dumps(rows))
+    options = ("--methods", "readout", "--repeats", 1)
+    (found,) = bench(tmp_path, tiny_folder, "values", tmp_path, *options)
+    assert found["single"] == 100
+    assert found["doubt_auc"] > 0.95
+    assert found["tokens"] > 100
+
+
 SMALL = (*SIZES, "--gap-prompts", 4, "--sample", 12, "--rounds", 8, "--repeats", 2)
 
 
@@ -156,6 +171,8 @@ def test_the_command_stores_every_score(tiny_folder, tiny_engine, tmp_path, monk
         (["--parts", "agreement", "--repeats", 1], "--repeats 2"),
         (["--parts", "flips", "--unlabelled"], "no labels to flip"),
         (["--parts", "effects", "--rounds", 2], "--rounds 8 or more"),
+        (["--shots", 0], "--shots 1 or more"),
+        (["--instruction", "Sort.", "--instruction", "File."], "at most one --instruction"),
         (["--held-out", 29], "only 18 labelled rows"),
         (["--held-out", 18, "--sample", 3, "--shots", 13], "13 shots need more"),
     ],

@@ -62,6 +62,10 @@ class Arena:
     ) -> None:
         if not pool.layout.answers:
             raise InputError("the benchmarks need a task with classes, not free-text answers")
+        if not pool.shots:
+            raise InputError("the benchmarks need --shots 1 or more; `zero-shot` is a method")
+        if len(settings.instructions) > 1:
+            raise InputError("all methods get the same wording, so give at most one --instruction")
         self.pool = pool
         self.task = pool.layout.task
         self.problem = pool.problem
@@ -154,16 +158,19 @@ class Arena:
         """From 0 for the lowest score. Ties fall at random."""
         return np.lexsort((self.rng("ties").random(len(scores)), scores)).argsort()
 
+    def in_own_order(self, prompts: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Ascending value, as in the paper."""
+        return np.take_along_axis(prompts, self.ranks(values)[prompts].argsort(), axis=1)
+
     def stable(
         self, subset: np.ndarray, single: np.ndarray, values: np.ndarray, **details: Any
     ) -> Selection:
-        """A stable set's prompts, in random order and in ascending order of value."""
+        """A stable set's prompts, in random order and in the method's own."""
         prompts = self.draw(subset)
-        ascending = np.take_along_axis(prompts, self.ranks(values)[prompts].argsort(), axis=1)
         return replace(
             self.select(prompts, single, **details),
             stable_set=self.demonstrations(subset),
-            ordered=list(map(self.demonstrations, ascending)),
+            ordered=list(map(self.demonstrations, self.in_own_order(prompts, values))),
             values=values,
         )
 

@@ -30,6 +30,7 @@ METHODS: dict[str, Method] = {
     "channel": inference.channel,
     "best-of-n": search.best_of_n,
     "knn": inference.knn,
+    "readout": inference.readout,
     "many-shot": search.many_shot,
     "paper": partial(search.valued, name="paper"),
     "adaptive": partial(search.valued, name="adaptive"),

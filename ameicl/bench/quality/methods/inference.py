@@ -10,7 +10,10 @@ from ameicl.bench.quality.arena import Arena, Prompt, Selection
 from ameicl.bench.quality.methods.metric_based import embeddings
 from ameicl.data.task import Example
 from ameicl.engine.job import Job
-from ameicl.scoring.apply import fit_queries, rows_of
+from ameicl.programs.embedding import load_embedder
+from ameicl.scoring.apply import apply, fit_queries, rows_of
+from ameicl.scoring.survey import survey
+from ameicl.valuation.objectives import ACCURACY
 
 CONTENT_FREE = ("N/A", "", "[MASK]")
 Embed = Callable[[Arena, Sequence[Example]], np.ndarray]
@@ -52,6 +55,17 @@ def channel(arena: Arena) -> Selection:
         return arena.derive(job, len(queries), lambda readings: readings.logprobs)
 
     return replace(arena.select(arena.draw()), classify=classify)
+
+
+def readout(arena: Arena) -> Selection:
+    """The classifier that `ameicl value` fits to what the model computes for the pool's rows."""
+    embedder = load_embedder(arena.settings.embedder)
+    found = survey(arena.pool, embedder, ACCURACY, arena.settings.seed)
+
+    def classify(_: Prompt, queries: Sequence[Example]) -> np.ndarray:
+        return apply(arena.scorer, found.programs["readout"], queries).logits
+
+    return Selection([], [], classify, {"embedder": embedder.name}, doubt=found.doubt)
 
 
 def nearest_last(pool: np.ndarray, queries: np.ndarray, count: int) -> np.ndarray:

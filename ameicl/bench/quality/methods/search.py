@@ -79,10 +79,12 @@ def experiment(arena: Arena, method: Method) -> Findings:
 
 
 def selection_of(arena: Arena, found: Findings) -> Selection:
-    values = found.values
+    # The method may have guessed the labels of an unlabelled pool.
+    arena, values = Arena(found.pool, arena.test, arena.settings, arena.protocol), found.values
     details = {"eps": values.eps, "signal": found.search.signal}
     chosen = arena.stable(values.stable_set, values.prompt, values.value, **details)
-    return replace(chosen, stderr=values.stderr, eps=values.eps)
+    doubt = found.survey.doubt if found.survey else None
+    return replace(chosen, stderr=values.stderr, doubt=doubt, eps=values.eps)
 
 
 def valued(arena: Arena, name: str) -> Selection:
