@@ -23,7 +23,7 @@ def planted_scores(asked):
     """A call is right with a chance that its examples, their order and its query add up to."""
     rng = np.random.default_rng(1)
 
-    def score(rows, robust=False, engine=None):
+    def score(rows, robust=False, *_):
         logits = []
         for program, queries in rows:
             shown = program.demonstrations

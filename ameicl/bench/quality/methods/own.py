@@ -19,9 +19,9 @@ def is_file(name: str) -> bool:
 
 
 def imported(name: str) -> Callable[[Arena], Any]:
-    """`module:function`, from an installed package or the current folder."""
+    """`module:function`, from the current folder or an installed package."""
     if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+        sys.path.insert(0, os.getcwd())
     try:
         function = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
