@@ -127,6 +127,7 @@ def add_task(parser: ArgumentParser) -> None:
         metavar="P",
         help="give unlabelled texts a random label, all labels, or the model's guess",
     )
+    group.add_argument("--embedder", metavar="NAME", help="a sentence-transformers model, or tfidf")
     group.add_argument("--seed", type=int, default=0, metavar="N")
 
 

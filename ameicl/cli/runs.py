@@ -44,9 +44,6 @@ def register(commands: Any) -> None:
         "--baseline", type=Path, metavar="FILE", help="your own prompt, as text or JSON messages"
     )
     parser.add_argument(
-        "--embedder", metavar="NAME", help="a sentence-transformers model, or tfidf"
-    )
-    parser.add_argument(
         "--eps",
         type=float,
         metavar="X",

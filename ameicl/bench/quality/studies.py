@@ -26,6 +26,7 @@ class Condition:
     ranking: str = "value"  # or generalization, or robustness
     order: str | None = None  # of the single prompt: ascending, descending or random
     test_eps: float = 0.0
+    test_typos: bool = False
     test_folder: Path | None = None
     test_model: str | None = None
 
@@ -87,6 +88,22 @@ def _imbalanced(base: Condition, share: float) -> Condition:
 
 def _fractions(whole: int, *fractions: float) -> list[int]:
     return sorted({max(4, round(whole * fraction)) for fraction in fractions})
+
+
+def _stresses(base: Condition, others: list[str]) -> list[str]:
+    tests = ["clean", "perturbed", "typos", *others]
+    return [f"lambda {weight}: {test}" for weight in (0, 1) for test in tests]
+
+
+def _stressed(base: Condition, level: str) -> Condition:
+    weight, test = level.removeprefix("lambda ").split(": ", 1)
+    base = replace(base, settings=replace(base.settings, robust_weight=float(weight)))
+    changes: dict[str, Any] = {
+        "clean": {},
+        "perturbed": {"test_eps": 0.02},
+        "typos": {"test_typos": True},
+    }
+    return replace(base, **changes.get(test, {"test_folder": Path(test)}))
 
 
 _L1_RATIOS = {"ridge": 0.0, "lasso": 1.0, "elastic net": 0.5}
@@ -160,6 +177,7 @@ STUDIES = {
         (),
         paper_only=True,
     ),
+    "stress": Study("lambda and test", _stresses, _stressed, ()),
     "eps": Study("eps", _fixed(0.02, 0.1, 0.2, 0.3), _setting("eps"), ()),
     "lambda": Study("lambda", _fixed(0.0, 0.5, 1.0, 1.5), _setting("robust_weight"), ()),
 }

@@ -1,6 +1,7 @@
 """The one runner behind every study. Scores are stored, so an interrupted study resumes."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -57,6 +58,9 @@ def _inputs(condition: Condition) -> Inputs:
             ]
         )
     inputs = with_pool(inputs, kept.tolist())
+    if condition.test_typos:
+        rng = np.random.default_rng(0)
+        return replace(inputs, test=[with_typos(row, rng) for row in inputs.test or ()])
     if condition.test_folder is None:
         return inputs
     if (path := find_split(condition.test_folder, "test")) is None:
@@ -65,6 +69,18 @@ def _inputs(condition: Condition) -> Inputs:
     return replace(
         inputs, test=[rows[i] for i in sampled(splits.task, rows, condition.sample.test)]
     )
+
+
+def with_typos(example: Example, rng: np.random.Generator) -> Example:
+    """Two neighbouring letters change places in a quarter of the words of four letters or more."""
+
+    def mistype(word: re.Match[str]) -> str:
+        text, at = word[0], rng.integers(1, len(word[0]) - 1)
+        swapped = text[:at] + text[at + 1] + text[at] + text[at + 2 :]
+        return swapped if rng.random() < 0.25 else text
+
+    fields = {name: re.sub(r"\w{4,}", mistype, text) for name, text in example.fields.items()}
+    return replace(example, fields=fields)
 
 
 def _valued(arena: Arena, condition: Condition, done: Findings) -> Selection:
@@ -131,14 +147,19 @@ def run_study(
     all_inputs = [_inputs(condition) for _, condition in conditions]
     if study.multiple_choice and not all_inputs[0].splits.task.multiple_choice:
         raise InputError(f"the rows in {base.folder} have no options of their own")
-    records = []
+    records, chosen_under = [], None
     with base.engine.opened() as engine, compare.cached_scores(cache, engine) as store:
         for (level, condition), inputs in zip(conditions, all_inputs, strict=True):
             log.info("%s: %r", study.axis, level)
             arena = compare.open_arena(
                 inputs, engine, store, condition.settings, condition.protocol
             )
-            done = experiment(arena, condition.variant or method_of(arena, method))
+            choosing = replace(
+                condition, test_eps=0.0, test_typos=False, test_folder=None, test_model=None
+            )
+            if choosing != chosen_under:  # levels that differ only in their test share a run
+                done = experiment(arena, condition.variant or method_of(arena, method))
+                chosen_under = choosing
             if study.per_example:
                 about = compare.describe(arena)
                 return [record | {"model": about["model"]} for record in _per_example(arena, done)]

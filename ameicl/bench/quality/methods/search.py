@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ameicl.bench.quality.arena import Arena, Selection
+from ameicl.programs.embedding import load_embedder
 from ameicl.run.experiment import Experiment, Findings
 from ameicl.valuation.methods import Method, find_method
 from ameicl.valuation.paper import Paper
@@ -71,9 +72,12 @@ def method_of(arena: Arena, name: str) -> Method:
 
 def experiment(arena: Arena, method: Method) -> Findings:
     """The one place where the benchmarks run a method of ameicl's own."""
-    # The paper's method has its subsets in place of a budget.
-    settings = replace(arena.settings, budget=None) if isinstance(method, Paper) else arena.settings
-    found = Experiment.plan(arena.pool, settings, method=method).run()
+    settings = arena.settings
+    if isinstance(method, Paper):  # it has its subsets in place of a budget, and reads no pool
+        plan = Experiment.plan(arena.pool, replace(settings, budget=None), method=method)
+    else:
+        plan = Experiment.plan(arena.pool, settings, (), method, load_embedder(settings.embedder))
+    found = plan.run()
     arena.scorer.usage = found.usage
     return found
 
