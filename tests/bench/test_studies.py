@@ -2,11 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 from benching import SIZES, bench
 from support import EXAMPLE, example_rows, tiny_model, tiny_tokenizer
 
 from ameicl.bench.quality.studies import STUDIES
+from ameicl.bench.quality.study_runner import with_typos
+from ameicl.data.task import Example
 
 pytestmark = pytest.mark.slow
 
@@ -65,3 +68,11 @@ def test_transfer_tests_the_same_selection_on_the_other_model(out, tmp_path, tin
     (direct,) = bench(out, folder, "compare", EXAMPLE, *sizes, "--methods", "vanilla")
     here, there = (record["accuracies"] for record in records if record["method"] == "vanilla")
     assert here != there == direct["runs"][0]["accuracies"]
+
+
+def test_typing_errors_swap_letters_in_some_long_words():
+    words = ["parcel", "is", "late"] * 200
+    example = Example(0, {"text": " ".join(words)}, "shipping", "")
+    typed = with_typos(example, np.random.default_rng(0)).fields["text"].split()
+    assert list(map(sorted, typed)) == list(map(sorted, words))
+    assert 70 < sum(a != b for a, b in zip(typed, words, strict=True)) < 130
