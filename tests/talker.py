@@ -25,9 +25,8 @@ PLAIN = "{text}="
 
 
 def rows(count, start=0, kinds="ABCDE"):
-    """Every seventh row has a label that the model does not give."""
     return [
-        {"text": f"{n} {kind}", "label": _MEANS[kind] if n % 7 else "card_lost"}
+        {"text": f"{n} {kind}", "label": _MEANS[kind]}
         for n in range(start, start + count)
         for kind in [kinds[n % len(kinds)]]
     ]

@@ -22,16 +22,22 @@ from ameicl.valuation.sampling import balanced_prompts
 
 _SPARE_ANSWER_TOKENS = 4  # that free text may run past the longest reference
 # Probability outside the labels is spread over many answers, of which the likeliest has this share.
+# It best predicts what SmolLM2-135M-Instruct generates on Banking77.
 _LIKELIEST_OUTSIDE = 0.2
+
+
+def likeliest_outside(logprobs: np.ndarray) -> np.ndarray:
+    """Roughly, each call's log-probability of the likeliest answer that is no label."""
+    rest = np.maximum(-np.expm1(logsumexp(logprobs, axis=-1)), 1e-6)
+    return np.asarray(np.log(_LIKELIEST_OUTSIDE * rest))
 
 
 def with_outside(logprobs: np.ndarray, gold: np.ndarray) -> np.ndarray:
     """Logits [..., calls, classes] in which the gold label leads only if it beats both the other
     labels and the likeliest answer that is no label."""
-    outside = np.log(np.maximum(-np.expm1(logsumexp(logprobs, axis=-1)), 1e-6) * _LIKELIEST_OUTSIDE)
     is_gold = gold[..., None] == np.arange(logprobs.shape[-1])
     rival = np.where(is_gold, -np.inf, logprobs).max(axis=-1)
-    return logprobs - is_gold * np.maximum(outside - rival, 0)[..., None]
+    return logprobs - is_gold * np.maximum(likeliest_outside(logprobs) - rival, 0)[..., None]
 
 
 @dataclass(frozen=True, eq=False)

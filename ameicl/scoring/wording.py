@@ -10,7 +10,7 @@ from ameicl.programs.context import ContextWindow
 from ameicl.programs.layout import Layout
 from ameicl.programs.program import Program
 from ameicl.programs.words import wordings
-from ameicl.scoring.pool import FittedPool, with_outside
+from ameicl.scoring.pool import FittedPool, likeliest_outside, with_outside
 from ameicl.scoring.scorer import Row
 from ameicl.valuation.adaptive.budget import default_budget
 from ameicl.valuation.adaptive.tuning import Tuning
@@ -22,7 +22,9 @@ _CALLS = 12  # under each random prompt
 _PROBE_PROMPTS = 2  # that a lone wording gets, to see how much falls outside the labels
 _MOST_PASSES = 4  # over the dev rows
 _NOISE = 0.3  # variance added to logits, so that near misses count for something
-_OUTSIDE_MATTERS = 0.1  # share of the probability
+# The search counts answers that are no label if their share lies between these. Above, generation
+# is past mending, and counting them would only hide which prompts rank the labels well.
+_STRAY_SHARES = (0.04, 0.9)
 
 
 @dataclass(eq=False)
@@ -149,6 +151,11 @@ def choose_wording(
         score = float(objective.score(each.logits, gold[: len(each.logits)]))
         scores.setdefault(str(each.instruction), score)
     winner = entrants[0]
-    strays = outside and 1 - np.exp(winner.logits).sum(axis=1).mean() > _OUTSIDE_MATTERS
-    chosen = replace(pool.with_layout(winner.layout), counts_outside=bool(strays))
+    counts_outside = outside and _strays(winner.logits)
+    chosen = replace(pool.with_layout(winner.layout), counts_outside=counts_outside)
     return chosen, list(scores.items())
+
+
+def _strays(logprobs: np.ndarray) -> bool:
+    share = np.mean(likeliest_outside(logprobs) > logprobs.max(axis=1))
+    return bool(_STRAY_SHARES[0] < share < _STRAY_SHARES[1])

@@ -40,6 +40,13 @@ def in_words(pool):
     return pool.with_layout(layout)
 
 
+def test_a_stated_budget_bounds_the_race():
+    pool = talking_pool(True)
+    assert race_tokens(pool, [], 30_000) == 3000 < race_tokens(pool, [])
+    choose_wording(pool, [], ACCURACY, 0, 30_000)
+    assert 0 < pool.scorer.usage.tokens <= 3000
+
+
 def test_an_ordinary_task_on_a_plain_model_costs_nothing(tiny_engine, counted):
     pool = fitted(tiny_engine, example_rows())
     assert race_tokens(pool, []) == 0
@@ -64,8 +71,10 @@ def test_the_wording_that_the_model_says_wins(chat, shots):
     assert "Fraud" not in shown
 
 
-@pytest.mark.parametrize(("kinds", "counts"), [("ABC", False), ("ABCDE", True)])
-def test_answers_outside_the_labels_count_only_where_the_model_gives_them(kinds, counts):
+@pytest.mark.parametrize(("kinds", "counts"), [("ABC", False), ("ABCDE", True), ("DE", False)])
+def test_answers_outside_the_labels_count_where_the_model_gives_some_but_not_only_those(
+    kinds, counts
+):
     words = dict(zip(LABELS, WORDS, strict=True))
     pool = talking_pool(True, kinds, labels=words)
     assert choose_wording(pool, [], ACCURACY, 0)[0].counts_outside == counts
