@@ -43,7 +43,7 @@ def _entrants(pool: FittedPool, instructions: Sequence[str]) -> list[_Entrant]:
             Layout.for_engine(replace(task, instruction=instruction), pool.engine, chat, words),
             np.zeros((0, max(len(task.labels), 1))),
         )
-        for instruction in dict.fromkeys(instructions or [task.instruction])
+        for instruction in dict.fromkeys([*instructions] if instructions else [task.instruction])
         for words in offered
     ]
 
