@@ -15,7 +15,8 @@ from sklearn.linear_model import LogisticRegression
 
 from ameicl.programs.readout import Features, Linear
 
-_FOLDS = 5
+_FOLDS = 10
+_SMALL_FIT = 20_000  # rows times classes; a larger one gets half the folds
 _INVERSE_PENALTIES = (1.0, 10.0, 100.0)  # scikit-learn's C, for rows of length 1
 _FEW_CLASSES = 10  # with more, the rows of each are few, and a weak penalty is always near the best
 _WEAK_PENALTY = 30.0
@@ -35,6 +36,12 @@ def folds_of(gold: np.ndarray, count: int) -> np.ndarray:
     return np.argsort(np.argsort(gold, kind="stable")) % count
 
 
+def turns(labels: np.ndarray) -> np.ndarray:
+    """For each row, how many rows before it have its label."""
+    order = np.argsort(labels, kind="stable")
+    return np.argsort(order) - np.searchsorted(labels[order], labels)
+
+
 def log_prior(gold: np.ndarray, classes: int) -> np.ndarray:
     """Less its mean."""
     logs = np.log(np.bincount(gold, minlength=classes) + 1.0)
@@ -44,14 +51,15 @@ def log_prior(gold: np.ndarray, classes: int) -> np.ndarray:
 def logistic(name: str, x: Any, gold: np.ndarray, classes: int) -> Fit:
     """Logistic regression on one block. Each fold gets the penalty that is best on the others."""
     grid = _INVERSE_PENALTIES if classes <= _FEW_CLASSES else (_WEAK_PENALTY,)
-    fold = folds_of(gold, _FOLDS)
+    folds = _FOLDS if len(gold) * classes <= _SMALL_FIT else _FOLDS // 2
+    fold = folds_of(gold, folds)
     scores = np.zeros((len(grid), len(gold), classes), np.float32)
     for k in np.unique(fold):
         rest, own = fold != k, fold == k
         for at, linear in enumerate(_logistic_path(name, x[rest], gold[rest], classes, grid)):
             scores[at, own] = log_softmax(linear({name: x[own]}), axis=1)
     losses = -scores[:, np.arange(len(gold)), gold]
-    best = np.array([losses[:, fold != k].sum(axis=1).argmin() for k in range(_FOLDS)])
+    best = np.array([losses[:, fold != k].sum(axis=1).argmin() for k in range(folds)])
     (linear,) = _logistic_path(name, x, gold, classes, (grid[losses.sum(axis=1).argmin()],))
     return Fit(linear, scores[best[fold], np.arange(len(gold))])
 
@@ -80,8 +88,8 @@ def ridge(features: Features, gold: np.ndarray, classes: int) -> Fit:
     """Ridge regression on one-hot targets, with a penalty of its own for each block, so that a
     block that does not help is in effect not read.
 
-    The penalties maximise the marginal likelihood of half the rows, and serve for the leave-one-out
-    scores of the other half. Both have closed forms (Rasmussen and Williams, 2006, section 5.4).
+    The penalties are cross-validated on half the rows, and serve for the leave-one-out scores of
+    the other half. Both have closed forms (Rasmussen and Williams, 2006, section 5.4.2).
     """
     blocks = {name: _Block.of(x) for name, x in features.items()}
     targets = (np.eye(classes, dtype=np.float32)[gold] - 1 / classes) * classes**0.5
@@ -100,7 +108,7 @@ def ridge(features: Features, gold: np.ndarray, classes: int) -> Fit:
             kernels[k] += tuned[k][at] * own
     members = []
     for k, (*variances, noise) in enumerate(tuned):
-        inverse = _inverse(kernels[k], noise)[0]
+        inverse = _inverse(kernels[k], noise)
         dual = inverse @ targets
         held_out[half != k] = (targets - dual / inverse.diagonal()[:, None])[half != k]
         bias, weights = dual.sum(axis=0), {}
@@ -132,31 +140,34 @@ class _Block:
         return (x @ x.T).toarray() if issparse(x) else x @ x.T
 
 
-def _inverse(kernel: np.ndarray, noise: float) -> tuple[np.ndarray, float]:
-    """Of the kernel with `noise` on its diagonal, and the logarithm of its determinant."""
+def _inverse(kernel: np.ndarray, noise: float) -> np.ndarray:
+    """Of the kernel with `noise` on its diagonal. The kernel is overwritten."""
     kernel.flat[:: len(kernel) + 1] += noise
-    factor = lapack.spotrf(kernel.T, overwrite_a=True)[0]
-    log_determinant = 2 * np.log(factor.diagonal()).sum(dtype=float)
-    upper = lapack.spotri(factor, overwrite_c=True)[0]
-    return (upper + np.triu(upper, 1).T).T, log_determinant
+    upper = lapack.spotri(lapack.spotrf(kernel.T, overwrite_a=True)[0], overwrite_c=True)[0]
+    return (upper + np.triu(upper, 1).T).T
 
 
 def _variances(kernels: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Of each block's part in the targets, and last of the noise."""
-    count, (rows, columns) = len(kernels), targets.shape
-    start = np.log([*[1 / count] * count, 0.3])
+    """The weight of each block's kernel, and last of the noise, that give the least leave-one-out
+    error. A prior holds them near an even split, which few rows cannot better."""
+    count, rows = len(kernels), len(targets)
+    start = np.log([*[1 / count] * count, 1.0])
     flat = kernels.reshape(count, -1)
 
     def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
         variances = np.exp(logs).astype(np.float32)
-        inverse, log_det = _inverse((variances[:-1] @ flat).reshape(rows, rows) + 1, variances[-1])
-        dual = inverse @ targets
-        slope = inverse - dual @ dual.T / columns
-        gradient = np.append(flat @ slope.ravel(), slope.trace()) * variances
-        fit = log_det + (dual * targets).sum(dtype=float) / columns
-        return fit + (logs - start) @ (logs - start) / 4, gradient + (logs - start) / 2
+        inverse = _inverse((variances[:-1] @ flat).reshape(rows, rows) + 1, variances[-1])
+        dual, diagonal = inverse @ targets, inverse.diagonal()[:, None]
+        errors = dual / diagonal
+        total = (errors**2).sum(dtype=float) + 1e-9
+        # Half the derivative of the total by each entry of the kernel.
+        slope = (inverse * (errors**2 / diagonal).sum(axis=1)) @ inverse
+        slope -= inverse @ (errors / diagonal) @ dual.T
+        gradient = np.append(flat @ slope.ravel(), slope.trace()) * variances * rows / total
+        away = logs - start
+        return rows * np.log(total) + away @ away, 2 * (gradient + away)
 
-    bounds = [(-8, 2.5)] * count + [(-4, 1)]
+    bounds = [(-8, 2.5)] * count + [(-4, 3)]
     return np.exp(_minimum(loss, start, bounds, 12) if rows else start).astype(np.float32)
 
 

@@ -2,7 +2,6 @@
 are doubtful."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +24,7 @@ from ameicl.valuation.objectives import Objective
 _SHOTS = 4
 _CHEAP_LABEL_TOKENS = 8  # that scoring the labels may add to a call
 _RIDGE_ROWS = 6000  # its time grows with their cube
+_FEWEST_OF_A_CLASS = 4  # in a sample
 _MOST_SCORES = 10_000_000  # rows or terms, times classes, in a logistic regression
 _ROWS_AT_ONCE = 2048
 _LARGE_POOL, _LARGE_POOL_WIDTH = 20_000, 512  # bounds the states that are stored
@@ -121,9 +121,7 @@ class _Rows:
         first = np.array([places.setdefault(plain_text(e), at) for at, e in enumerate(examples)])
         train = np.random.default_rng([seed, 14]).permutation(np.unique(first[: len(pool.queries)]))
         # Any sample from the start then has a few rows of every class.
-        seen: Counter[int] = Counter()
-        late = [seen.update([label]) or seen[label] > 4 for label in gold[train].tolist()]  # type: ignore[func-returns-value]
-        train = train[np.argsort(late, kind="stable")]
+        train = train[np.argsort(fitting.turns(gold[train]) >= _FEWEST_OF_A_CLASS, kind="stable")]
         candidates = len(splits.dev) + np.argsort(order)
         return cls(examples, gold, len(pool.queries), candidates, first, train)
 
@@ -131,7 +129,7 @@ class _Rows:
         return (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(self.gold), _ROWS_AT_ONCE))
 
     def settle(self, logits: np.ndarray) -> None:
-        """Give a repeated text the held-out logits of its first row, and rule out absent options."""
+        """Give a repeated text its first row's held-out logits, and rule out absent options."""
         repeats = np.flatnonzero(self.first != np.arange(len(self.first)))
         logits[repeats] = logits[self.first[repeats]]
         for part in self.parts():
@@ -153,12 +151,9 @@ class _Reader:
             return hashlib.sha256(f"{seed} {row.key}".encode()).digest()
 
         short = (e for e in pool.splits.dev if window.body_tokens(e) < engine.info.context // 16)
-        seen: Counter[str | None] = Counter()
-        turns = {}
-        for row in sorted(short, key=draw):
-            turns[row] = seen[row.label]
-            seen[row.label] += 1
-        shown = sorted(sorted(turns, key=turns.__getitem__)[:_SHOTS], key=draw)
+        drawn = sorted(short, key=draw)
+        turns = fitting.turns(classes_of(pool.layout.task, drawn))
+        shown = [drawn[at] for at in sorted(np.argsort(turns, kind="stable")[:_SHOTS])]
         extra = sum(window.answer_tokens(label) - 1 for label in pool.layout.task.labels)
         depth = engine.layers if engine.has_hidden_states else 0
         reading = Reading(

@@ -111,7 +111,7 @@ def test_balanced_decisions_find_the_rare_class_and_leave_the_probabilities(tiny
     recalls = [(o.logits.argmax(axis=1) == 1)[o.gold == 1].mean() for o in (plain, balanced)]
     assert recalls[1] > recalls[0] + 0.2
     np.testing.assert_allclose(balanced.probabilities, plain.probabilities, atol=1e-4)
-    assert plain.probabilities[:, 1].mean() == pytest.approx(plain.gold.mean(), abs=0.04)
+    assert plain.probabilities[:, 1].mean() == pytest.approx(pool.problem.gold.mean(), abs=0.03)
 
 
 def test_six_rows_with_a_class_of_one(tiny_engine):
