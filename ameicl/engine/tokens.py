@@ -50,7 +50,9 @@ class TokenEngine(Engine):
         if (job.gold is not None or job.hidden) and not self.has_hidden_states:
             raise InputError(f"robustness needs hidden states, which {self.name} does not give")
         if job.layers and not self.layers:
-            raise InputError(f"{self.name} cannot read the layers of {self.info.model}")
+            raise InputError(
+                f"the decoder blocks of {self.info.model} cannot be found by {self.name}"
+            )
         for context, labels in zip(job.contexts, job.labels, strict=True):
             if not context:
                 raise InputError("there is no token before the label: prefix and query are empty")

@@ -150,6 +150,6 @@ def _best_vote(program: NeighboursProgram, asked: Sequence[Example]) -> Vote:
 
 
 def vote_only(program: Program) -> Program:
-    """The same neighbours' own vote, with no call to the model."""
+    """For a task with classes: the same neighbours' own vote, with no call to the model."""
     assert isinstance(program, NeighboursProgram)
     return replace(program, vote=replace(program.vote, model_weight=0.0))

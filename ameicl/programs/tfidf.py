@@ -10,6 +10,7 @@ import numpy as np
 # Thai, Japanese and Chinese put no space between words, so each of their characters is one.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = rf"[^\W{_UNSPACED}]+|\S"
+_PAIR_WEIGHT = 0.5  # at full weight, pairs drown the words of short texts
 _MOST_TERMS = 200_000
 _MOST_CHARACTERS = 20_000_000  # that terms are looked for in
 
@@ -31,10 +32,11 @@ class Tfidf:
         counter = _counter(binary=True)
         seen = np.asarray(counter.fit_transform(texts).sum(axis=0))[0]
         terms = counter.get_feature_names_out()
-        # Most pairs occur once, and would only slow the fitting.
-        useful = np.flatnonzero((seen > 1) | [" " not in term for term in terms])
+        is_pair = np.array([" " in term for term in terms])
+        useful = np.flatnonzero((seen > 1) | ~is_pair)  # most pairs occur once, and tell nothing
         kept = useful[np.argsort(-seen[useful], kind="stable")[: min(most_terms, _MOST_TERMS)]]
-        return cls(terms[kept].tolist(), 1 + np.log((1 + len(texts)) / (1 + seen[kept])))
+        idf = (1 + np.log((1 + len(texts)) / (1 + seen))) * np.where(is_pair, _PAIR_WEIGHT, 1)
+        return cls(terms[kept].tolist(), idf[kept].astype(np.float32))
 
     @cached_property
     def _counter(self) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -57,7 +56,10 @@ def rows_of(
 ) -> list[Row]:
     """The calls in order. Equal arguments make equal batches, and so equal numbers in any dtype."""
     if isinstance(program, NeighboursProgram):
-        found = (Retrieval.of(scorer, program, part, held_out) for part in _parts(queries))
+        found = (
+            Retrieval.of(scorer, program, part, held_out)
+            for part in _parts(queries, _QUERIES_AT_ONCE)
+        )
         return [row for each in found for row in each.rows(range(len(each.queries)))]
     fitted = fit_queries(scorer, [program], queries)
     return [(program, part) for part in _parts(fitted, _QUERIES_PER_ROW)]
@@ -76,30 +78,34 @@ def apply(
         return _outcome(rows, queries, logits if offsets is None else logits + offsets)
     task, shortened = program.layout.task, 0
     logits = np.empty((len(queries), len(task.labels) or 1), np.float32)
-    for part, into in zip(_parts(queries), _parts(logits), strict=True):
+    for at in range(0, len(queries), _QUERIES_AT_ONCE):
+        part = queries[at : at + _QUERIES_AT_ONCE]
         if isinstance(program, LinearProgram):
-            scores, count = _linear_logits(scorer, program, part)
+            scores, count = _linear_logits(scorer, program, part, len(part) == len(queries))
         else:
             scores, count = Retrieval.of(scorer, program, part, held_out).logits()
-        into[:] = possible(scores if offsets is None else scores + offsets, part)
+        logits[at : at + len(part)] = possible(
+            scores if offsets is None else scores + offsets, part
+        )
         shortened += count
     all_count = held_out or isinstance(program, LinearProgram)
     counted = np.array([bool(q.label) and (all_count or not program.shows(q)) for q in queries])
     return Outcome(logits, classes_of(task, queries), counted, shortened, offsets)
 
 
-def _parts(items: Any, size: int = _QUERIES_AT_ONCE) -> Iterator[Any]:
-    return (items[at : at + size] for at in range(0, len(items), size))
+def _parts(queries: Sequence[Example], size: int) -> Iterator[Sequence[Example]]:
+    return (queries[at : at + size] for at in range(0, len(queries), size))
 
 
 def _linear_logits(
-    scorer: ProgramScorer, program: LinearProgram, queries: Sequence[Example]
+    scorer: ProgramScorer, program: LinearProgram, queries: Sequence[Example], keep: bool
 ) -> tuple[np.ndarray, int]:
-    """With how many queries were shortened."""
+    """With how many queries were shortened. States take kilobytes a row, so only those of a small
+    job are worth the store's `keep`ing."""
     features, shortened = text_features(queries, program.embedder, program.tfidf), 0
     if program.reading:
         request, shortened = fitted_request(scorer, program, program.reading, queries)
-        features |= read_features(scorer, request, program.reading, queries)
+        features |= read_features(scorer, request, program.reading, queries, keep)
     return program.linear(features), shortened
 
 

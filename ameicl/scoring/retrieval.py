@@ -1,6 +1,7 @@
 """Score queries behind their nearest rows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -69,6 +70,11 @@ class Retrieval:
             spare = room - min(window.body_tokens(query), room // 2)
             count = int(np.searchsorted(np.cumsum(list(map(size, near))), spare, "right"))
             shown = [program.rows[row] for row in reversed(near[:count])]
+            if near and not shown:  # part of the nearest is better than none
+                first = program.rows[near[0]]
+                with suppress(InputError):
+                    around = size(near[0]) - window.body_tokens(first)
+                    shown = [window.shortened(first, spare - around)]
             while True:
                 try:
                     fitted = window.fit_queries([shown], [query], program.answer_tokens)

@@ -108,6 +108,7 @@ class ProgramScorer:
         requests: Sequence[Request],
         kind: str,
         pack: Callable[[Readings], list[bytes]],
+        keep: bool = True,
         **wanted: Any,
     ) -> list[bytes]:
         """Each call's readings as `pack` gives them, stored under a key of that call's own."""
@@ -131,14 +132,19 @@ class ProgramScorer:
                 _check_finite(self.engine, readings.logprobs, sum(counts))
                 return pack(readings), readings.computed_tokens, readings.cached_tokens
 
-            return self.stored([key for *_, key in batch], [1] * len(batch), compute)
+            return self.stored([key for *_, key in batch], [1] * len(batch), compute, keep)
 
         return [data for batch in self._filled(calls()) for data in stored(batch)]
 
     def stored(
-        self, keys: Sequence[bytes], calls: Sequence[int], compute: Callable[[list[int]], Computed]
+        self,
+        keys: Sequence[bytes],
+        calls: Sequence[int],
+        compute: Callable[[list[int]], Computed],
+        keep: bool = True,
     ) -> list[bytes]:
-        """The data under each key. `compute` is given the places of those that the store lacks."""
+        """The data under each key. `compute` is given the places of those that the store lacks.
+        Without `keep`, the store is only read."""
         known = {key: scored for key in keys if (scored := self.store.get(key))}
         if missing := {key: place for place, key in enumerate(keys) if key not in known}:
             start = time.perf_counter()
@@ -146,7 +152,8 @@ class ProgramScorer:
             self.busy_seconds += (seconds := time.perf_counter() - start)
             shares = [total / len(missing) for total in (tokens, cached, seconds)]
             new = {key: Scored(each, *shares) for key, each in zip(missing, data, strict=True)}
-            self.store.put(new)
+            if keep:
+                self.store.put(new)
             known |= new
         before = self.usage.tokens
         for key, count in zip(keys, calls, strict=True):

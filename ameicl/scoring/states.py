@@ -27,7 +27,11 @@ def fitted_request(
 
 
 def read_features(
-    scorer: ProgramScorer, request: Request, reading: Reading, rows: Sequence[Example]
+    scorer: ProgramScorer,
+    request: Request,
+    reading: Reading,
+    rows: Sequence[Example],
+    keep: bool = True,
 ) -> dict[str, np.ndarray]:
     """Float32 blocks [rows, width]. Each call is stored alone, so it outlives changes to others."""
     wanted = {"hidden": True} if reading.hidden else {}
@@ -45,7 +49,9 @@ def read_features(
             parts += [_packed(state, reading.width) for a in arrays for state in a.swapaxes(0, 1)]
         return [b"".join(part[at].tobytes() for part in parts) for at in range(len(logits))]
 
-    data = scorer.read_each([request], str(reading), pack, normalize=False, **wanted, **layers)
+    data = scorer.read_each(
+        [request], str(reading), pack, keep, normalize=False, **wanted, **layers
+    )
     table = np.frombuffer(b"".join(data), np.uint8).reshape(len(rows), -1)
     features = {}
     if reading.labels:

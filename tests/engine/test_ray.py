@@ -35,6 +35,12 @@ class TestTwoWorkers:
         np.testing.assert_allclose(got.direction, expected.direction, atol=1e-3)
         assert expected.computed_tokens < got.computed_tokens < 1.02 * expected.computed_tokens
 
+    def test_layers_and_their_means_are_read(self, workers, tiny_engine):
+        (requests,) = tiny_engine.requests(*few_shot(), LABELS)
+        got, expected = (e.read(requests, layers=(1,), pooled=True) for e in (workers, tiny_engine))
+        for name in ("states", "mean_states"):
+            np.testing.assert_allclose(got.arrays[name], expected.arrays[name], atol=1e-3)
+
     def test_a_killed_worker_changes_nothing(self, workers, tiny_engine, files, monkeypatch):
         jobs, real = [], workers._run
 

@@ -122,3 +122,10 @@ def test_a_model_without_a_list_of_blocks_gives_no_states():
     assert engine.layers == 0
     with pytest.raises(ameicl.InputError, match="cannot be found"):
         engine.run(Job([pack([3, 4])], [LABELS], layers=(1,)))
+
+
+def test_a_request_is_pooled_over_its_query_alone(tiny_engine):
+    request = base.Request("Text: my card\nLabel: billing\n", ["Text: a refund"], [(" a",)])
+    job = tiny_engine.job([request], pooled=True, layers=(1,))
+    (context,), (first,) = job.contexts, job.pooled_from
+    assert context[first * 4 :] == tiny_engine.encoder.encode("Text: a refund")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import example_rows, tiny_tokenizer
-from test_modes import pool_of
+from test_classifiers import pool_of
 from transformers import AutoTokenizer, BertConfig, BertModel
 
 from ameicl.errors import InputError
@@ -24,7 +24,7 @@ from ameicl.valuation.objectives import ACCURACY
 def folder(tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = BertConfig(700, num_hidden_layers=1, max_position_embeddings=32, **sizes)
+    config = BertConfig(vocab_size=700, num_hidden_layers=1, max_position_embeddings=32, **sizes)
     BertModel(config).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(tmp_path, pad_token="</s>").save_pretrained(tmp_path)

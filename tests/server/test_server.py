@@ -68,6 +68,16 @@ def test_native_scores_and_the_prefix_cache(client, tiny_engine):
     assert second["computed_tokens"] < first["computed_tokens"] / 2
 
 
+def test_layers_and_their_means_come_through_the_server(url, tiny_engine):
+    prefixes, queries = few_shot()
+    (requests,) = tiny_engine.requests(prefixes, queries, LABELS)
+    with ameicl.load_engine(engine=url) as engine:
+        assert engine.layers == tiny_engine.layers
+        got, expected = (e.read(requests, layers=(1,), pooled=True) for e in (engine, tiny_engine))
+    for name in ("states", "mean_states"):
+        np.testing.assert_allclose(got.arrays[name], expected.arrays[name], atol=1e-3)
+
+
 def test_a_valuation_against_the_server_matches_a_local_one(url, files, tiny_engine):
     with ameicl.load_engine(engine=url) as engine:
         remote = ameicl.value(files[0], engine=engine)

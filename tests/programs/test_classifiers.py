@@ -16,6 +16,7 @@ from ameicl.run.inputs import read_inputs
 from ameicl.run.pipeline import fit_pool
 from ameicl.run.settings import Settings
 from ameicl.scoring.apply import apply, rows_of, tokens_for
+from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
 from ameicl.scoring.survey import survey, survey_tokens
 from ameicl.valuation.objectives import ACCURACY
@@ -193,3 +194,24 @@ def test_free_text_neighbours_fit_the_window(tiny_engine):
     assert 8 > short > long > 0
     assert len(pool.scorer.generate(calls)) == 2
     assert apply(pool.scorer, program, new).shortened == 1
+
+
+def test_a_large_job_gives_the_same_answers_and_keeps_no_states(tiny_engine, monkeypatch):
+    pool = pool_of(tiny_engine, topical(40))
+    new, scorer = unseen(pool, topical(25, seed=1)), ProgramScorer(tiny_engine, Store(None))
+    readout = survey(pool, TFIDF, ACCURACY, 0).programs["readout"]
+    whole = apply(pool.scorer, readout, new)
+    monkeypatch.setattr("ameicl.scoring.apply._QUERIES_AT_ONCE", 10)
+    np.testing.assert_allclose(apply(scorer, readout, new).logits, whole.logits, atol=0.01)
+    assert scorer.store.is_empty()
+
+
+def test_rows_beyond_the_training_sample_are_judged_too(tiny_engine, monkeypatch):
+    monkeypatch.setattr("ameicl.scoring.survey._RIDGE_ROWS", 40)
+    monkeypatch.setattr("ameicl.scoring.survey._MOST_SCORES", 200)
+    monkeypatch.setattr("ameicl.scoring.survey._ROWS_AT_ONCE", 64)
+    pool = pool_of(tiny_engine, topical(300))
+    found = survey(pool, TFIDF, ACCURACY, 0)
+    for scores in found.held_out.values():
+        assert ACCURACY.score(scores, pool.problem.gold) > 90
+    assert (found.suggested == pool.problem.labels).mean() > 0.9
