@@ -6,7 +6,7 @@ import torch
 from support import threads, tiny_model, tiny_tokenizer
 
 import ameicl
-from ameicl.engine import base
+from ameicl.engine import base, tokens
 from ameicl.engine.hf.engine import HFEngine
 from ameicl.engine.hf.trunk import Trunk
 from ameicl.engine.job import Job, Labels, pack
@@ -82,7 +82,7 @@ def test_states_survive_slicing_and_running_out_of_memory(monkeypatch):
         return forward(self, tokens, **arguments)
 
     monkeypatch.setattr(Trunk, "__call__", fails_once)
-    monkeypatch.setattr(base, "_SLICE_TOKENS", 1000)
+    monkeypatch.setattr(tokens, "_SLICE_TOKENS", 1000)
     job, texts = job_and_texts((1, 3))
     check(engine.run(job), tiny_model("llama", **DEEPER["llama"]), job, texts)
 

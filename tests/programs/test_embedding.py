@@ -31,6 +31,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_every_part_of_a_long_text_counts(folder):
     words = ["refund"] * 200
     texts = [" ".join([*words[:at], "card", *words[at + 1 :]]) for at in (0, 100, 199)]
@@ -39,6 +40,7 @@ def test_every_part_of_a_long_text_counts(folder):
     np.testing.assert_allclose(np.linalg.norm(changed, axis=1), 1, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_each_text_is_embedded_once_and_stored_programs_keep_their_embedder(
     folder, tiny_engine, monkeypatch
 ):
