@@ -19,7 +19,7 @@ _SIMILARITIES_AT_ONCE = 1 << 25
 _TUNING_ROWS = 500
 _TEMPERATURES = (0.02, 0.035, 0.05, 0.1, 0.2, 0.5)
 _SMOOTHINGS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8)
-_MODEL_WEIGHT = 0.5
+_MODEL_WEIGHTS = (0.2, 2.0)  # beside a vote that is never wrong, and one no better than chance
 
 
 class Pool(Protocol):
@@ -39,7 +39,7 @@ class Vote:
 
     temperature: float = 0.05  # a neighbour weighs exp(similarity / temperature)
     smoothing: float = 0.1  # the share that is spread over all labels
-    model_weight: float = _MODEL_WEIGHT  # the power of the model's probabilities; 0 makes no call
+    model_weight: float = 1.0  # the power of the model's probabilities; 0 makes no call
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,14 +139,18 @@ def neighbours_program(pool: Pool, embedder: Embedder, excluded: np.ndarray) -> 
 
 
 def _best_vote(program: NeighboursProgram, asked: Sequence[Example]) -> Vote:
-    """By leave-one-out log loss."""
+    """By leave-one-out log loss. The more often that vote is wrong, the more the model counts."""
     nearest, losses = program.nearest(asked, held_out=True), {}
     own = np.arange(len(asked)), [program.layout.task.index[str(row.label)] for row in asked]
     for temperature in _TEMPERATURES:
         shares = replace(program, vote=Vote(temperature)).shares(nearest)
         for vote in (Vote(temperature, smoothing) for smoothing in _SMOOTHINGS):
             losses[vote] = -replace(program, vote=vote).logits(shares)[own].sum()
-    return min(losses, key=losses.__getitem__)
+    best = min(losses, key=losses.__getitem__)
+    shares = replace(program, vote=best).shares(nearest)
+    wrong, by_chance = (shares.argmax(axis=1) != own[1]).mean(), 1 - 1 / shares.shape[1]
+    weight = np.clip(_MODEL_WEIGHTS[1] * wrong / by_chance, *_MODEL_WEIGHTS)
+    return replace(best, model_weight=round(float(weight), 2))
 
 
 def vote_only(program: Program) -> Program:

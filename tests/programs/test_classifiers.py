@@ -215,3 +215,18 @@ def test_rows_beyond_the_training_sample_are_judged_too(tiny_engine, monkeypatch
     for scores in found.held_out.values():
         assert ACCURACY.score(scores, pool.problem.gold) > 90
     assert (found.suggested == pool.problem.labels).mean() > 0.9
+
+
+def test_the_model_counts_for_more_where_the_vote_is_unreliable(tiny_engine):
+    changed = []
+    for purity in (0.7, 0):
+        pool = pool_of(tiny_engine, topical(80, purity=purity))
+        program = neighbours_program(pool, TFIDF, np.zeros(len(pool.queries), bool))
+        both, vote = (
+            apply(pool.scorer, each, pool.queries, held_out=True).probabilities
+            for each in (program, vote_only(program))
+        )
+        changed.append((program.vote.model_weight, np.abs(both - vote).mean()))
+    (low, little), (high, much) = changed
+    assert low < 0.5 and high > 1.5
+    assert 0 < little < much
