@@ -8,7 +8,6 @@ from sklearn.metrics import accuracy_score, f1_score
 from support import example_rows
 from talker import LABELS, PLAIN, SAYS, WORDS, generated, rows, talker, talking_engine
 
-from ameicl.data.task import Task
 from ameicl.programs.layout import Layout
 from ameicl.run.inputs import read_inputs
 from ameicl.run.settings import Settings
@@ -17,7 +16,7 @@ from ameicl.scoring.generation import apply_generated, most_tokens
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
-from ameicl.scoring.wording import choose_wording, race_tokens, wordings
+from ameicl.scoring.wording import choose_wording, race_tokens
 from ameicl.valuation.objectives import ACCURACY, MACRO_F1, MEAN_SCORE
 
 
@@ -41,22 +40,11 @@ def in_words(pool):
     return pool.with_layout(layout)
 
 
-@pytest.mark.parametrize(
-    ("labels", "spoken"),
-    [
-        (("report_fraud", "Other"), ("report fraud", "Other")),
-        (("PlayMusic", "NOT_SPAM", "paid_twice?"), ("play music", "not spam", "paid twice?")),
-        (("positive", "Sci/Tech", "iPhone", "A", "_", "two words"), None),
-        (("top_up", "top up"), None),
-        (("top_up", "TopUp"), None),
-    ],
-)
-def test_only_identifiers_are_reworded_and_never_into_each_other(labels, spoken):
-    assert wordings(Task(None, labels))[1:] == ([spoken] if spoken else [])
-
-
-def test_words_that_the_user_gave_stay():
-    assert wordings(Task(None, ("a_b", "c_d"), label_words={"0": "a_b"}))[1:] == [("a_b", "c d")]
+def test_a_stated_budget_bounds_the_race():
+    pool = talking_pool(True)
+    assert race_tokens(pool, [], 30_000) == 3000 < race_tokens(pool, [])
+    choose_wording(pool, [], ACCURACY, 0, 30_000)
+    assert 0 < pool.scorer.usage.tokens <= 3000
 
 
 def test_an_ordinary_task_on_a_plain_model_costs_nothing(tiny_engine, counted):
@@ -83,8 +71,10 @@ def test_the_wording_that_the_model_says_wins(chat, shots):
     assert "Fraud" not in shown
 
 
-@pytest.mark.parametrize(("kinds", "counts"), [("ABC", False), ("ABCDE", True)])
-def test_answers_outside_the_labels_count_only_where_the_model_gives_them(kinds, counts):
+@pytest.mark.parametrize(("kinds", "counts"), [("ABC", False), ("ABCDE", True), ("DE", False)])
+def test_answers_outside_the_labels_count_where_the_model_gives_some_but_not_only_those(
+    kinds, counts
+):
     words = dict(zip(LABELS, WORDS, strict=True))
     pool = talking_pool(True, kinds, labels=words)
     assert choose_wording(pool, [], ACCURACY, 0)[0].counts_outside == counts
