@@ -63,20 +63,26 @@ def simple_classifiers(task: str) -> dict[str, float]:
     return found
 
 
+def without_search(task: str, model: str, seed: int) -> ameicl.Result:
+    """A run of 0 shots. The readout and the neighbours hardly depend on the search."""
+    pool, dev, _ = files(task)
+    options = {"engine": engine(model), "seed": seed, "shots": 0, "progress": False}
+    if dev is None:  # scoring 77 labels on 400 dev rows would take most of the time
+        dev, options["budget"] = random.Random(seed).sample(rows(pool), 20), 80_000
+    return ameicl.value(pool, dev, **options)
+
+
 def default_predict(task: str, seed: int) -> dict[str, Any]:
-    """With 0 shots, which skips the search. The readout does not depend on it."""
-    pool, dev, test = files(task)
-    result = ameicl.value(pool, dev, engine=engine(GPT2), seed=seed, shots=0, progress=False)
-    found = ameicl.predict(result, test, engine(GPT2), progress=False)
+    result = without_search(task, GPT2, seed)
+    found = ameicl.predict(result, files(task)[2], engine(GPT2), progress=False)
     (reported,) = (entry for entry in result.record.comparison if entry.name == found.mode)
     figures = {"mode": found.mode, "accuracy": found.accuracy, "reported": reported.accuracy}
     return figures | simple_classifiers(task)
 
 
 def neighbours(model: str, seed: int) -> dict[str, Any]:
-    pool, _, test = files("banking77")
-    result = ameicl.value(pool, engine=engine(model), seed=seed, shots=0, progress=False)
-    queries = result.task.examples(read_table(test, "test"))
+    result = without_search("banking77", model, seed)
+    queries = result.task.examples(read_table(files("banking77")[2], "test"))
     scorer, program = ProgramScorer(engine(model), Store(None)), result.program_for("neighbours")
     ways = {"accuracy": program, "vote": vote_only(program)}
     return {name: apply(scorer, each, queries).score(ACCURACY) for name, each in ways.items()}
