@@ -1,5 +1,6 @@
 """Sentence embeddings, from sentence-transformers."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -97,8 +98,13 @@ class _Model:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._known: dict[str, bytes] = {}
+        self._turn = threading.Lock()  # a server's requests share the model and its tokenizer
 
     def vectors(self, texts: Sequence[str]) -> np.ndarray:
+        with self._turn:
+            return self._vectors(texts)
+
+    def _vectors(self, texts: Sequence[str]) -> np.ndarray:
         known = self._known
         for text in list(islice(known, max(len(known) - _REMEMBERED_TEXTS, 0))):
             del known[text]
