@@ -69,7 +69,8 @@ def findings(result: Run) -> list[str]:
             "answer, so do not rely on it or on the values."
         )
     if count := len(doubtful(result)):
-        lines.append(f"{count:,} rows may have a wrong label; values.csv and the report name them.")
+        rows = f"{count:,} row{'s' * (count > 1)}"
+        lines.append(f"{rows} may have a wrong label; see label_doubt in values.csv, or the report.")
     more = f", and {record.comparison_tokens:,} to compare" if record.comparison_tokens else ""
     lines.append(
         f"Cost: {record.tokens:,} tokens in {record.calls:,} calls{more}; "
