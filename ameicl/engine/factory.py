@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ameicl.engine import registry
 from ameicl.engine.base import Engine, ModelInfo
+from ameicl.engine.endpoint_revision import EndpointRevision
 from ameicl.engine.environment import restored_environment
 from ameicl.engine.fingerprint import OtherWeights, same_revision, split_revision
 from ameicl.engine.tokens import with_tokenizer
@@ -89,7 +90,7 @@ class EngineSpec:
         with restored_environment(), ExitStack() as on_failure:
             engine = on_failure.enter_context(registry.loader(self.engine, self.uses_ray)(self))
             _, served = split_revision(self.revision)
-            if served:
+            if served and engine.logprobs == "exact":
                 if not served.is_of(with_tokenizer(engine, "checking the weights")):
                     raise OtherWeights(
                         f"{engine.info.model} does not give the scores of the model that was "
@@ -104,6 +105,9 @@ class EngineSpec:
 
 def has_revision(info: ModelInfo, stored: str) -> bool:
     """Whether a loaded model has the weights whose revision a run folder holds."""
+    now, then = map(EndpointRevision.parse, (info.revision, stored))
+    if now or then:
+        return bool(now and now.is_same_model(then))
     if same_revision(info.revision, stored):
         return True
     from ameicl.engine.checkpoint import same_weights
@@ -127,11 +131,11 @@ def load_engine(
 ) -> Engine:
     """Load `model`, a Hugging Face id or a folder, for scoring. `Engine.name` says what runs.
 
-    `engine` is `hf`, `vllm`, the URL of an ameicl or vLLM server, or `auto`: vLLM if it is
-    installed, has a CUDA GPU and supports the model. One copy of the model is spread over `gpus`
-    GPUs; `workers` or `ray_address` runs several copies on Ray. `local_copy` is a folder or id that
-    holds a vLLM server's model, if the server's name for it means nothing here. `options` go to
-    the engine.
+    `engine` is `hf`, `vllm`, the URL of an ameicl or vLLM server or of any OpenAI-compatible chat
+    endpoint, or `auto`: vLLM if it is installed, has a CUDA GPU and supports the model. One copy of
+    the model is spread over `gpus` GPUs; `workers` or `ray_address` runs several copies on Ray.
+    `local_copy` is a folder or id that holds a vLLM server's model, if the server's name for it
+    means nothing here. `options` go to the engine.
     """
     spec = EngineSpec(
         model,

@@ -11,13 +11,13 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from ameicl.engine.backends.connection import KEY_VARIABLES, api_key
+from ameicl.engine.backends.connection import KEY_VARIABLES, api_key, is_loopback
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.tokens import TokenEngine, with_tokenizer
 from ameicl.errors import InputError
 from ameicl.server import compatible, completions, native
 from ameicl.server.limits import Limits
-from ameicl.server.middleware import Admission, is_loopback, refusal
+from ameicl.server.middleware import Admission, refusal
 from ameicl.server.service import Served, Service
 from ameicl.version import __version__
 

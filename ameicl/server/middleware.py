@@ -1,7 +1,6 @@
 """What stands before every endpoint: the API key, the limits, errors, and clients that leave."""
 
 import asyncio
-import ipaddress
 import logging
 import re
 import secrets
@@ -13,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ameicl.engine.backends.connection import is_loopback
 from ameicl.errors import AmeiclError, InputError
 from ameicl.server.limits import Refused
 from ameicl.server.service import Service
@@ -21,13 +21,6 @@ _OPEN_PATHS = ("/health", "/openapi.json")
 _PORT = re.compile(r":\d+$")
 _BODY_SECONDS = 60
 _CLIENT_LEFT = 499
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def refusal(status: int, message: str) -> JSONResponse:

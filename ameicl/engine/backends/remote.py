@@ -1,4 +1,4 @@
-"""Engines behind a URL: an ameicl server, or a vLLM server."""
+"""Engines behind a URL: an ameicl server, a vLLM server, or any other chat endpoint."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
 
-from ameicl.engine.backends.connection import Connection
-from ameicl.engine.backends.served_model import open_served_model
+from ameicl.engine.backends.connection import Connection, Rejected, api_key, key_variables
+from ameicl.engine.backends.endpoint.engine import EndpointEngine
+from ameicl.engine.backends.endpoint.server import Listing, list_models, recognise
 from ameicl.engine.backends.vllm_remote import Card
-from ameicl.engine.base import ModelInfo
+from ameicl.engine.base import Engine, ModelInfo
 from ameicl.engine.encoding import Encoder
 from ameicl.engine.factory import EngineSpec
 from ameicl.engine.job import WIDTH, Job, Readings, shared_lengths, unpack
@@ -19,6 +19,9 @@ from ameicl.engine.tokens import TokenEngine
 from ameicl.errors import EngineError, InputError
 
 T = TypeVar("T")
+
+# How vLLM and ameicl ask for a key.
+_OWN_REFUSALS = ('{"error":"Unauthorized"}', "send the API key as 'Authorization: Bearer KEY'")
 
 
 class RemoteEngine(TokenEngine):
@@ -29,6 +32,8 @@ class RemoteEngine(TokenEngine):
         connection.read("/engine", self._describe)
 
     def _describe(self, about: dict[str, Any]) -> None:
+        from transformers import PreTrainedTokenizerFast
+
         self._model = _model(about)
         self.info = ModelInfo(**about["info"])
         self.has_hidden_states = about["has_hidden_states"]
@@ -110,19 +115,53 @@ def _readings(reply: dict[str, Any]) -> Readings:
     return Readings(arrays, reply["computed_tokens"], reply["cached_tokens"])
 
 
-def connect(spec: EngineSpec) -> TokenEngine:
-    """Recognise the server at a URL. The options are `concurrency`, `timeout` and `retries`."""
+def connect(spec: EngineSpec) -> Engine:
+    """Recognise the server at a URL, with requests that cost nothing.
+
+    The options are `concurrency`, `timeout` and `retries`, and those of `EndpointEngine`.
+    """
+    shared = {k: v for k, v in spec.options.items() if k not in EndpointEngine.OPTIONS}
     with ExitStack() as on_failure:
-        connection = on_failure.enter_context(closing(Connection(spec.engine, **spec.options)))
-        cards = connection.read("/v1/models", Card.all_of, retries=1)
-        engine: TokenEngine
-        if cards[0].owner == "ameicl":
+        connection = Connection(spec.engine, **shared, variables=_key_variables(spec, shared))
+        on_failure.callback(connection.close)
+        listing = list_models(connection, spec)
+        engine: Engine
+        if listing.owner == "ameicl":
             engine = RemoteEngine(connection)
             _check_is_wanted(engine.info, spec, connection)
+        elif _is_vllm(listing, spec):
+            from ameicl.engine.backends.served_model import open_served_model
+
+            engine = open_served_model(connection, Card.all_of({"data": listing.cards}), spec)
         else:
-            engine = open_served_model(connection, cards, spec)
+            server = recognise(connection, listing, spec.model)
+            own = {k: v for k, v in spec.options.items() if k not in ("timeout", "retries")}
+            engine = EndpointEngine(connection, server, **own)
+        if shared != spec.options and not isinstance(engine, EndpointEngine):
+            unused = min(spec.options.keys() - shared)
+            raise InputError(f"the option {unused} is for chat endpoints, not for {engine.name}")
         on_failure.pop_all()
     return engine
+
+
+def _is_vllm(listing: Listing, spec: EngineSpec) -> bool:
+    if listing.owner == "vllm" or (listing.cards and spec.local_copy):
+        return True
+    return not listing.owner and any("max_model_len" in card for card in listing.cards)
+
+
+def _key_variables(spec: EngineSpec, options: dict[str, Any]) -> list[str]:
+    """VLLM_API_KEY is held back until the server has shown, without it, that it may be vLLM."""
+    variables = list(key_variables(spec.engine))
+    if next(filter(api_key, variables), None) != "VLLM_API_KEY":
+        return variables
+    with closing(Connection(spec.engine, **options, variables=())) as anonymous:
+        try:
+            listing = list_models(anonymous, spec)
+            is_meant = listing.owner == "ameicl" or _is_vllm(listing, spec)
+        except Rejected as error:
+            is_meant = anonymous.on_loopback or any(own in error.text for own in _OWN_REFUSALS)
+    return [name for name in variables if is_meant or name != "VLLM_API_KEY"]
 
 
 def _check_is_wanted(info: ModelInfo, spec: EngineSpec, connection: Connection) -> None:
