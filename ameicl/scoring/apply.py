@@ -11,6 +11,7 @@ from ameicl.errors import InputError
 from ameicl.programs.context import ContextWindow
 from ameicl.programs.program import Program, Restricted
 from ameicl.scoring.scorer import ProgramScorer, Row
+from ameicl.scoring.unanswered import mark_unanswered
 from ameicl.valuation.objectives import Objective
 
 _QUERIES_PER_ROW = 256
@@ -22,7 +23,8 @@ class Outcome:
     logits: np.ndarray  # [queries, classes], where the largest is the answer
     gold: np.ndarray  # [queries]
     counted: np.ndarray  # [queries] has a label, and is not shown by its own prompt
-    shortened: int = 0
+    shortened: int
+    unanswered: np.ndarray  # [queries] a chat endpoint gave no label, which counts as wrong
 
     def score(self, objective: Objective) -> float:
         if not self.counted.any():
@@ -49,9 +51,10 @@ def rows_of(scorer: ProgramScorer, program: Program, queries: Sequence[Example])
 def apply(scorer: ProgramScorer, program: Program, queries: Sequence[Example]) -> Outcome:
     rows = rows_of(scorer, program, queries)
     logits = np.concatenate([scorer.score(part)[0] for part in (rows[:-1], rows[-1:]) if part])
+    outcome = _outcome(scorer, rows, queries, logits)
     if isinstance(program.rule, Restricted) and program.rule.offsets is not None:
-        logits += program.rule.offsets
-    return _outcome(rows, queries, logits)
+        outcome.logits[~outcome.unanswered] += program.rule.offsets
+    return outcome
 
 
 def apply_random(
@@ -63,16 +66,19 @@ def apply_random(
     groups = order[: len(order) // calls * calls].reshape(-1, calls)[: len(programs)]
     fitted = fit_queries(scorer, programs, queries)
     rows: list[Row] = [(programs[n], [fitted[i] for i in group]) for n, group in enumerate(groups)]
-    return _outcome(rows, [queries[i] for i in groups.ravel().tolist()], scorer.score(rows)[0])
+    asked = [queries[i] for i in groups.ravel().tolist()]
+    return _outcome(scorer, rows, asked, scorer.score(rows)[0])
 
 
-def _outcome(rows: Sequence[Row], queries: Sequence[Example], logits: np.ndarray) -> Outcome:
+def _outcome(
+    scorer: ProgramScorer, rows: Sequence[Row], queries: Sequence[Example], logits: np.ndarray
+) -> Outcome:
     calls = [(program, fitted) for program, some in rows for fitted in some]
     counted = [bool(q.label) and not p.shows(q) for (p, _), q in zip(calls, queries, strict=True)]
     shortened = sum(fitted is not query for (_, fitted), query in zip(calls, queries, strict=True))
-    return Outcome(
-        logits, classes_of(rows[0][0].layout.task, queries), np.array(counted), shortened
-    )
+    task = rows[0][0].layout.task
+    unanswered = mark_unanswered(scorer.engine, task, logits, queries)
+    return Outcome(logits, classes_of(task, queries), np.array(counted), shortened, unanswered)
 
 
 def tokens_for(scorer: ProgramScorer, program: Program, queries: Sequence[Example]) -> float:

@@ -15,6 +15,7 @@ from ameicl.programs.context import ContextWindow
 from ameicl.programs.layout import Layout
 from ameicl.programs.program import Generated, Program, Restricted
 from ameicl.scoring.scorer import ProgramScorer, Row
+from ameicl.scoring.unanswered import mark_unanswered
 from ameicl.valuation.features import text_features
 from ameicl.valuation.problem import Problem
 from ameicl.valuation.sampling import balanced_prompts
@@ -132,6 +133,8 @@ class FittedPool:
         from this engine or the one that `engine` supplies."""
         robust &= bool(self.layout.answers) and (self.engine.has_hidden_states or bool(engine))
         logits, direction = self.scorer.score(self.rows(prompts, queries), robust, engine=engine)
+        asked = [self.queries[i] for i in queries.ravel().tolist()]
+        mark_unanswered(self.engine, self.layout.task, logits, asked)
         shape = (*queries.shape, -1)
         return logits.reshape(shape), None if direction is None else direction.reshape(shape)
 
