@@ -45,7 +45,9 @@ def escaped(text: str) -> str:
     return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t") for part in text.split("\\\\"))
 
 
-def add_engine(parser: ArgumentParser, model_help: str = "Hugging Face id or folder") -> None:
+def add_engine(
+    parser: ArgumentParser, model_help: str = "Hugging Face id, folder, or name at an endpoint"
+) -> None:
     group = parser.add_argument_group("model and engine")
     group.add_argument("--model", metavar="NAME", help=model_help)
     group.add_argument(
@@ -73,6 +75,12 @@ def add_engine(parser: ArgumentParser, model_help: str = "Hugging Face id or fol
         "--workers", type=positive, metavar="N", help="copies of the model, as Ray actors"
     )
     group.add_argument("--ray-address", metavar="ADDRESS", help="an existing Ray cluster")
+
+
+def add_spending(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--budget", type=positive, metavar="TOKENS", help="the most to spend on a chat endpoint"
+    )
 
 
 def add_encoding(parser: Any) -> None:

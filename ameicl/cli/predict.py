@@ -25,6 +25,7 @@ def register(commands: Any) -> None:
         action="store_false",
         help="leave out the fitted label offsets",
     )
+    options.add_spending(parser)
     options.add_engine(parser, "default: the run's own")
 
 
@@ -44,6 +45,7 @@ def predict(arguments: Namespace) -> None:
         encoding=arguments.encoding,
         out=arguments.out,
         overwrite=arguments.overwrite,
+        budget=arguments.budget,
     )
     remarks = [f"Wrote {len(found.records):,} rows to {arguments.out}"]
     counts = {"empty": found.empty, "shortened": found.shortened}

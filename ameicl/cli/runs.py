@@ -79,6 +79,7 @@ def register(commands: Any) -> None:
         metavar="N",
         help="drawn from the stable set",
     )
+    options.add_spending(parser)
     options.add_engine(parser, "default: the run's own")
 
     parser = options.command_on_a_run(commands, "export", export)
@@ -101,11 +102,15 @@ def value(arguments: Namespace) -> None:
 
     spec = options.engine_spec(arguments)
     if arguments.dry_run:
-        plan = pipeline.forecast(arguments.pool, arguments.dev, spec, options.settings(arguments))
-        print(
-            f"{plan.examples:,} examples, {plan.shots} shots: about {plan.tokens:,} tokens and "
-            f"{duration(plan.seconds)}, projected from {plan.tokens_per_second:,.0f} tokens/s."
+        settings = options.settings(arguments)
+        plan = pipeline.forecast(arguments.pool, arguments.dev, spec, settings, arguments.test)
+        cost = (
+            f"up to {plan.tokens:,} tokens in about {plan.requests:,} requests"
+            if plan.requests
+            else f"about {plan.tokens:,} tokens and {duration(plan.seconds)}, "
+            f"projected from {plan.tokens_per_second:,.0f} tokens/s"
         )
+        print(f"{plan.examples:,} examples, {plan.shots} shots: {cost}.")
     elif arguments.out is None:
         raise InputError("name the run folder with --out")
     else:
@@ -144,7 +149,14 @@ def evaluate(arguments: Namespace) -> None:
 
     result = Run.load(arguments.folder)
     spec = spec_of(result, **options.engine_options(arguments))
-    found = evaluated(result, arguments.test, spec, arguments.prompts, encoding=arguments.encoding)
+    found = evaluated(
+        result,
+        arguments.test,
+        spec,
+        arguments.prompts,
+        encoding=arguments.encoding,
+        budget=arguments.budget,
+    )
     print(
         f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
         f"{figure(result, found['mean'])}, std {found['std']:.1f}, "

@@ -33,6 +33,7 @@ def evaluate(
     metric: Metric | None = None,
     progress: bool = True,
     encoding: str | None = None,
+    budget: int | None = None,
 ) -> dict[str, Any]:
     """Test different balanced prompts, in random order, from the stable set; and the chosen one."""
     if prompts < 1:
@@ -45,7 +46,8 @@ def evaluate(
     rng, shots = np.random.default_rng(seed), len(result.demonstrations)
     drawn = [[stable[i] for i in p] for p in distinct_prompts(rng, members, shots, prompts)]
     objective = ACCURACY if result.task.labels else MEAN_SCORE
-    with reopened(result, engine, metric or result.record.settings.metric) as (scorer, program):
+    metric = metric or result.record.settings.metric
+    with reopened(result, engine, metric, budget, examples, drawn) as (scorer, program):
         programs = [
             replace(program, demonstrations=each, rule=Restricted())
             for each in (*drawn, result.demonstrations)

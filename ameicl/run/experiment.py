@@ -114,6 +114,8 @@ def _replayer(engine: Engine, settings: Settings) -> tuple[EngineSpec | None, li
     """The engine of the robustness pass, or a note on why there can be none."""
     if settings.robust_weight == 0:
         return None, []
+    if engine.logprobs != "exact":
+        return None, [_CLEAN_ONLY.format("a chat endpoint gives no hidden states for robustness")]
     try:
         spec = engine.spec and engine.spec.for_robustness(engine.info.model)
         if spec is None:

@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from ameicl.run.history import History
 from ameicl.run.inputs import Inputs, fingerprint, read_inputs
 from ameicl.run.result import Run
 from ameicl.run.settings import Settings
+from ameicl.run.spending import endpoint_of, metered, quote_valuation, within_budget
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
@@ -55,11 +57,13 @@ def run_valuation(
         free = ("pool", "budget", *["dev set"] * held_out) if starts_update else ()
         if not restart:
             folder.check(_without(identity, free))
-        with engine.opened() as loaded:
+        with engine.opened() as loaded, metered(loaded, settings.budget, out, identity) as spending:
+            planned = partial(plan, inputs, loaded, folder.store, settings, history)
+            spending.start(lambda: quote_valuation(planned(), inputs.test))
             identity["model"] = _model_identity(loaded.info, folder.store)
             if not restart:
                 folder.check({"model": identity["model"]})
-            experiment = plan(inputs, loaded, folder.store, settings, history)
+            experiment = planned()
             pool = experiment.pool
             checks.check_test_rows(pool, inputs.test or [])
 
@@ -91,6 +95,9 @@ def fit_pool(inputs: Inputs, engine: Engine, store: Store, settings: Settings) -
 def plan(
     inputs: Inputs, engine: Engine, store: Store, settings: Settings, history: History | None = None
 ) -> Experiment:
+    if settings.budget and endpoint_of(engine):
+        unlimited = plan(inputs, engine, store, replace(settings, budget=None), history)
+        return within_budget(unlimited, settings.budget, inputs.test)
     if history is None:
         return Experiment.plan(fit_pool(inputs, engine, store, settings), settings)
     pool = fit_pool(inputs, engine, store, replace(settings, shots=settings.shots or history.shots))
@@ -150,15 +157,22 @@ class Forecast:
     tokens: int
     tokens_per_second: float
     seconds: float
+    requests: int | None = None  # to a chat endpoint, which is not timed: that may cost money
 
 
 def forecast(
-    pool: Source, dev: Source | None, engine: Engine | EngineSpec, settings: Settings
+    pool: Source,
+    dev: Source | None,
+    engine: Engine | EngineSpec,
+    settings: Settings,
+    test: Source | None = None,
 ) -> Forecast:
     """What a valuation would take, from a count of its tokens and a few seconds of scoring."""
-    inputs = read_inputs(pool, dev, None, settings)
+    inputs = read_inputs(pool, dev, test, settings)
     with engine.opened() as loaded:
         experiment = plan(inputs, loaded, Store(None), settings)
         tokens, fitted = experiment.planned_tokens, experiment.pool
+        if quote := quote_valuation(experiment, inputs.test):
+            return Forecast(len(fitted.examples), fitted.shots, quote.tokens, 0, 0, quote.requests)
         rate = fitted.measured_rate()
     return Forecast(len(fitted.examples), fitted.shots, tokens, rate, tokens / rate)

@@ -52,10 +52,12 @@ def predict(
     encoding: str | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
+    budget: int | None = None,
 ) -> Predictions:
     """Label each record with the chosen prompt. Probabilities are shares among the labels.
 
     With `out`, the rows are written to that file too, or refused before any is scored.
+    `budget` is the most tokens to spend on a chat endpoint.
     """
     task = result.task
     table = read_table(data, "input", encoding, [task.text_column, task.label_column])
@@ -70,7 +72,7 @@ def predict(
     written = [example for example in examples if not is_empty(example)]
     if not written:
         raise InputError(f"{table.name} has no text to label")
-    with reopened(result, engine) as (scorer, program):
+    with reopened(result, engine, budget=budget, queries=written) as (scorer, program):
         if not offsets and task.labels:
             program = replace(program, rule=Restricted())
         with showing(scorer, "Predicting", tokens_for(scorer, program, written), progress):
@@ -95,6 +97,8 @@ def _answers(
         return [{"prediction": text} for text in scorer.generate(rows)], None, shortened
     outcome = apply(scorer, program, queries)
     outputs = [_labelled(labels, *each) for each in zip(queries, outcome.logits, strict=True)]
+    for call in np.flatnonzero(outcome.unanswered).tolist():
+        outputs[call] = dict.fromkeys(outputs[call])
     return outputs, outcome.score(ACCURACY) if outcome.counted.any() else None, outcome.shortened
 
 
