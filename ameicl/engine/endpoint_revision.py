@@ -1,7 +1,7 @@
 """What tells one model behind a chat endpoint from another, as the text of a `revision`."""
 
 from dataclasses import dataclass
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 import numpy as np
 
@@ -28,8 +28,19 @@ class EndpointRevision:
                 return cls(url, unquote(version), tuple(map(float, scores)))
         return None
 
+    @property
+    def host(self) -> str:
+        host = str(urlsplit(self.url).hostname)
+        return "localhost" if host in ("127.0.0.1", "::1") else host
+
     def is_same_model(self, other: "EndpointRevision | None") -> bool:
         if not other or (self.version, len(self.scores)) != (other.version, len(other.scores)):
             return False
         gap = np.abs(np.subtract(self.scores, other.scores)).sum()
         return bool(gap <= _SAME_SCORES * len(self.scores))
+
+
+def endpoint_host(revision: str) -> str | None:
+    """None for any other engine's revision."""
+    found = EndpointRevision.parse(revision)
+    return found and found.host

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from ameicl.data.table import Source
 from ameicl.engine.base import Engine, ModelInfo
 from ameicl.engine.factory import EngineSpec, has_revision
 from ameicl.errors import AmeiclError, InputError
+from ameicl.programs.embedding import TFIDF, load_embedder
 from ameicl.programs.layout import Layout
 from ameicl.run import checks
 from ameicl.run.conclude import conclude
@@ -21,15 +23,16 @@ from ameicl.run.history import History
 from ameicl.run.inputs import Inputs, fingerprint, read_inputs
 from ameicl.run.result import Run
 from ameicl.run.settings import Settings
-from ameicl.run.spending import endpoint_of, metered, quote_valuation, within_budget
+from ameicl.run.spending import endpoint_of, metered, quote_valuation, reserve
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
 from ameicl.valuation.methods import find_method
+from ameicl.valuation.problem import Trial
 
 log = logging.getLogger("ameicl")
 
-_NO_PART_IN_SCORES = ("eps", "robust_weight", "encoding")
+_NO_PART_IN_SCORES = ("eps", "robust_weight", "encoding", "baseline", "embedder")
 
 
 def run_valuation(
@@ -59,13 +62,13 @@ def run_valuation(
             folder.check(_without(identity, free))
         with engine.opened() as loaded, metered(loaded, settings.budget, out, identity) as spending:
             planned = partial(plan, inputs, loaded, folder.store, settings, history)
-            spending.start(lambda: quote_valuation(planned(), inputs.test))
+            spending.start(lambda: quote_valuation(planned(), inputs))
             identity["model"] = _model_identity(loaded.info, folder.store)
             if not restart:
                 folder.check({"model": identity["model"]})
             experiment = planned()
             pool = experiment.pool
-            checks.check_test_rows(pool, inputs.test or [])
+            checks.check_test_rows(pool, inputs.test or [], inputs.baseline)
 
             # Nothing can refuse the command any more, so the folder may change.
             if restart:
@@ -76,18 +79,20 @@ def run_valuation(
                 log.warning(note)
             found = experiment.run(progress)
             if experiment.method.updatable and out:
-                finished = History.of(pool, found.search.reusable, held_out)
+                finished = History.of(found.pool, found.search.reusable, held_out)
                 folder.begin({"finished": finished.as_json()})
             if history:
                 folder.store.compact()
-            run = conclude(experiment, found, inputs.test, notes, progress)
+            run = conclude(experiment, found, inputs, notes, progress)
         seconds = round(max(time.perf_counter() - start, run.record.seconds), 1)
-        run = Run(replace(run.record, seconds=seconds), run.prompt, run.rows)
+        run = Run(replace(run.record, seconds=seconds), run.prompt, run.rows, files=run.files)
         return run.saved(out) if out else run
 
 
-def fit_pool(inputs: Inputs, engine: Engine, store: Store, settings: Settings) -> FittedPool:
-    layout = Layout.for_engine(inputs.splits.task, engine, settings.chat)
+def fit_pool(
+    inputs: Inputs, engine: Engine, store: Store, settings: Settings, words: Sequence[str] = ()
+) -> FittedPool:
+    layout = Layout.for_engine(inputs.splits.task, engine, settings.chat, tuple(words))
     scorer = ProgramScorer(engine, store, settings.metric)
     return FittedPool.fit(inputs.splits, scorer, layout, settings.shots)
 
@@ -95,15 +100,24 @@ def fit_pool(inputs: Inputs, engine: Engine, store: Store, settings: Settings) -
 def plan(
     inputs: Inputs, engine: Engine, store: Store, settings: Settings, history: History | None = None
 ) -> Experiment:
-    if settings.budget and endpoint_of(engine):
-        unlimited = plan(inputs, engine, store, replace(settings, budget=None), history)
-        return within_budget(unlimited, settings.budget, inputs.test)
+    prior: Sequence[Trial] = ()
     if history is None:
-        return Experiment.plan(fit_pool(inputs, engine, store, settings), settings)
-    pool = fit_pool(inputs, engine, store, replace(settings, shots=settings.shots or history.shots))
-    pool.scorer.verdicts |= {(a, b): score for a, b, score in history.verdicts}
-    prior, retired = history.renumbered(inputs.splits.candidates)
-    return Experiment.plan(replace(pool, retired=retired), settings, prior)
+        pool = fit_pool(inputs, engine, store, settings)
+    else:  # earlier trials count only under the same wording and number of shots
+        task = replace(
+            inputs.splits.task, instruction=history.instruction or inputs.splits.task.instruction
+        )
+        inputs = replace(inputs, splits=replace(inputs.splits, task=task))
+        pool = fit_pool(
+            inputs, engine, store, replace(settings, shots=history.shots), history.words
+        )
+        pool.scorer.verdicts |= {(a, b): score for a, b, score in history.verdicts}
+        prior, retired = history.renumbered(inputs.splits.candidates)
+        pool = replace(pool, retired=retired, counts_outside=history.counts_outside)
+    # A chat endpoint needs no weights on this machine, unless the user names some.
+    embedder = load_embedder(settings.embedder or (TFIDF if endpoint_of(engine) else None))
+    reserved = reserve(pool, settings, inputs).tokens
+    return Experiment.plan(pool, settings, prior, embedder=embedder, reserved=reserved)
 
 
 def _identity(inputs: Inputs, settings: Settings) -> dict[str, dict[str, Any]]:
@@ -155,6 +169,7 @@ class Forecast:
     examples: int
     shots: int
     tokens: int
+    comparison_tokens: int
     tokens_per_second: float
     seconds: float
     requests: int | None = None  # to a chat endpoint, which is not timed: that may cost money
@@ -172,7 +187,11 @@ def forecast(
     with engine.opened() as loaded:
         experiment = plan(inputs, loaded, Store(None), settings)
         tokens, fitted = experiment.planned_tokens, experiment.pool
-        if quote := quote_valuation(experiment, inputs.test):
-            return Forecast(len(fitted.examples), fitted.shots, quote.tokens, 0, 0, quote.requests)
+        if quote := quote_valuation(experiment, inputs):
+            size = len(fitted.examples), fitted.shots
+            return Forecast(*size, quote.tokens, 0, 0, 0, quote.requests)
+        compared = round(experiment.comparison_tokens(tokens))
         rate = fitted.measured_rate()
-    return Forecast(len(fitted.examples), fitted.shots, tokens, rate, tokens / rate)
+    return Forecast(
+        len(fitted.examples), fitted.shots, tokens, compared, rate, (tokens + compared) / rate
+    )

@@ -21,10 +21,15 @@ from ameicl.data.task import Example
 from ameicl.engine.backends.endpoint.meter import PROBE_TOKENS, Meter
 from ameicl.engine.base import Engine
 from ameicl.errors import InputError
-from ameicl.programs.layout import Layout
+from ameicl.programs.baseline import baseline_program
+from ameicl.programs.neighbours import MOST_NEIGHBOURS
 from ameicl.programs.program import Program
 from ameicl.run.experiment import Experiment
-from ameicl.valuation.problem import BudgetTooSmall
+from ameicl.run.inputs import Inputs
+from ameicl.run.settings import Settings
+from ameicl.scoring.apply import tokens_for
+from ameicl.scoring.pool import FittedPool
+from ameicl.scoring.scorer import ProgramScorer
 
 if TYPE_CHECKING:
     from ameicl.engine.backends.endpoint.engine import EndpointEngine
@@ -47,52 +52,65 @@ def endpoint_of(engine: Engine) -> "EndpointEngine | None":
     return cast("EndpointEngine", engine) if hasattr(engine, "meter") else None
 
 
-def within_budget(unlimited: Experiment, budget: int, test: Sequence[Example] | None) -> Experiment:
-    """An experiment whose search leaves room in the budget for the rest of the command."""
-    beside = _beside_the_search(unlimited, test).tokens
-    try:
-        unlimited.method.check_budget(unlimited.valuation, budget - beside)
-    except BudgetTooSmall as error:
-        raise BudgetTooSmall(budget, error.least + beside, error.purpose) from None
-    settings = replace(unlimited.settings, budget=budget)
-    return replace(unlimited, settings=settings, clean_budget=budget - beside)
+def reserve(pool: FittedPool, settings: Settings, inputs: Inputs) -> Quote:
+    """What `value` sends to an endpoint besides the experiment: the probe, checks and test rows."""
+    if not (endpoint := endpoint_of(pool.engine)):
+        return Quote(0, 0)
+    if not pool.layout.answers and settings.metric in (None, "loglik"):
+        endpoint.refuse_loglik()
+    by_size = np.argsort(-pool.problem.example_tokens[: len(pool.examples)])
+    longest = pool.program(by_size[: pool.shots])
+    # The paper's method has not scored the prompt that it chooses.
+    checked = pool.problem.dev if settings.method == "paper" else 0
+    calls = [(longest, pool.queries[: _CHECK_CALLS + checked])]
+    if test := inputs.test:
+        # The rows of the comparison: the prompt, random ones, none, and neighbours; with classes,
+        # also generated answers and the readout.
+        shots = [pool.shots, 0, MOST_NEIGHBOURS, *[pool.shots, 4] * bool(pool.layout.answers)]
+        typical = np.roll(by_size, len(by_size) // 2 + pool.shots)
+        calls += [(each, test) for each in (longest, *(pool.program(typical[:n]) for n in shots))]
+        if inputs.baseline:
+            own = baseline_program(inputs.baseline, pool.layout, pool.answer_tokens, endpoint)
+            calls.append((own, test))
+    tokens = sum(_fixed_prompt_tokens(endpoint, *each) for each in calls)
+    return Quote(PROBE_TOKENS + tokens, sum(len(queries) for _, queries in calls))
 
 
-def quote_valuation(experiment: Experiment, test: Sequence[Example] | None) -> Quote | None:
-    """All that `value` sends: the search, and what comes before and after it."""
+def quote_valuation(experiment: Experiment, inputs: Inputs) -> Quote | None:
+    """All that `value` sends to an endpoint."""
     if not endpoint_of(experiment.pool.engine):
         return None
-    pool, beside = experiment.pool, _beside_the_search(experiment, test)
-    search = experiment.clean_budget or experiment.planned_tokens
+    pool, reserved = experiment.pool, reserve(experiment.pool, experiment.settings, inputs)
+    planned = experiment.planned_tokens
+    planned += int(experiment.comparison_tokens(planned))
     rows = [(pool.program(range(pool.shots)), pool.queries[: pool.problem.dev])]
     call = pool.scorer.cost(rows, False) / pool.problem.dev
-    return Quote(search + beside.tokens, round(search / call) + beside.requests)
+    total = experiment.settings.budget or planned + reserved.tokens
+    return Quote(total, round(planned / call) + reserved.requests)
 
 
-def _beside_the_search(experiment: Experiment, test: Sequence[Example] | None) -> Quote:
-    pool, test = experiment.pool, test or []
-    endpoint = endpoint_of(pool.engine)
-    if endpoint and not pool.layout.answers and experiment.settings.metric in (None, "loglik"):
-        endpoint.refuse_loglik()
-    longest = np.argsort(pool.problem.example_tokens[: len(pool.examples)])[-pool.shots :]
-    # The paper's method has not scored the prompt that it chooses.
-    dev = pool.queries[: pool.problem.dev] if experiment.settings.method == "paper" else []
-    # Test rows are read under the chosen prompt, and under random ones.
-    queries = [*pool.queries[:_CHECK_CALLS], *dev, *test, *test]
-    return quote_calls(pool.engine, [pool.program(longest)], queries)
+@dataclass(frozen=True)
+class Labelling:
+    """The work of `predict` or `evaluate`: queries under a run's program, and other `prompts`."""
 
+    queries: Sequence[Example] = ()
+    prompts: Sequence[Sequence[Example]] = ()
+    budget: int | None = None
 
-def quote_calls(engine: Engine, programs: Sequence[Program], queries: Sequence[Example]) -> Quote:
-    """The probe, and each program on each query."""
-    tokens = sum(
-        engine.estimate(
-            [program.layout.request(program.demonstrations, queries)],
-            necessary=False,
-            steps=0 if program.layout.answers else program.answer_tokens,
+    def quote(self, scorer: ProgramScorer, program: Program) -> Quote:
+        programs = [program, *(replace(program, demonstrations=each) for each in self.prompts)]
+        tokens = sum(
+            _fixed_prompt_tokens(scorer.engine, each, self.queries)
+            if type(each) is Program
+            else tokens_for(scorer, each, self.queries)
+            for each in (programs if self.queries else ())
         )
-        for program in programs
-    )
-    return Quote(tokens + PROBE_TOKENS, len(programs) * len(queries) + 3)
+        return Quote(PROBE_TOKENS + math.ceil(tokens), len(programs) * len(self.queries))
+
+
+def _fixed_prompt_tokens(engine: Engine, program: Program, queries: Sequence[Example]) -> int:
+    request = program.layout.request(program.demonstrations, queries)
+    return engine.estimate([request], False, 0 if program.layout.answers else program.answer_tokens)
 
 
 @dataclass(frozen=True)
@@ -103,21 +121,13 @@ class Spending:
     def start(self, quote: Callable[[], Quote | None]) -> None:
         """Have the cost agreed to, then probe the endpoint. What that finds can raise the cost."""
         if self.endpoint:
-            self._agree(self.endpoint, quote())
+            self._agree(self.endpoint, quote)
             self.endpoint.probe()
-            self._agree(self.endpoint, quote())
+            self._agree(self.endpoint, quote)
 
-    def start_labelling(
-        self, program: Program, prompts: Sequence[Sequence[Example]], queries: Sequence[Example]
-    ) -> None:
-        if endpoint := self.endpoint:
-            layout = Layout.for_engine(program.layout.task, endpoint, chat=True)
-            shown = (program.demonstrations, *prompts)
-            programs = [replace(program, layout=layout, demonstrations=each) for each in shown]
-            self.start(lambda: quote_calls(endpoint, programs, queries))
-
-    def _agree(self, endpoint: "EndpointEngine", quote: Quote | None) -> None:
-        if quote is None or quote.tokens <= endpoint.meter.limit:
+    def _agree(self, endpoint: "EndpointEngine", quoted: Callable[[], Quote | None]) -> None:
+        limit = endpoint.meter.limit
+        if limit == math.inf or (quote := quoted()) is None or quote.tokens <= limit:
             return
         cost = f"{endpoint.server.model} at {endpoint.server.url} would be sent {quote}"
         if self.budget is not None:
@@ -170,7 +180,7 @@ def metered(
         own.spent += meter.spent - before
         if journal and journal.exists() and meter.spent > before:
             with suppress(OSError):
-                meter.keep({})  # the count, with requests that brought no answer
+                meter.save()  # the count, with requests that brought no answer
         _report(endpoint, meter)
 
 
@@ -180,5 +190,5 @@ def _report(endpoint: "EndpointEngine", meter: Meter) -> None:
     if endpoint.unanswered:
         log.warning(
             f"{endpoint.unanswered:,} of {endpoint.answered:,} answers were refusals, empty or "
-            "no label; they count as wrong."
+            "no label."
         )

@@ -1,6 +1,6 @@
 """Calls to which a chat endpoint gave no label: a refusal, an empty answer or other words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,17 +11,18 @@ _BEHIND = 1.0  # nats
 
 
 def mark_unanswered(
-    engine: Engine, task: Task, logits: np.ndarray, queries: Sequence[Example]
-) -> np.ndarray:
-    """Find these calls by their equal scores, and return a mask of them.
+    engine: Engine, task: Task, logits: np.ndarray, queries: Iterable[Example]
+) -> list[int]:
+    """Find these calls by their equal scores, and return their places.
 
     Their right label is put last in `logits`, since a tie would go to the first label.
     """
     if engine.logprobs == "exact" or not task.labels:
-        return np.zeros(len(queries), bool)
-    rows = zip(logits, queries, strict=True)
-    mask = np.array([not np.ptp(row[: query.options or None]) for row, query in rows])
-    for call in np.flatnonzero(mask).tolist():
-        if (gold := task.index.get(str(queries[call].label))) is not None:
-            logits[call, gold] -= _BEHIND
-    return mask
+        return []
+    found = []
+    for call, (scores, query) in enumerate(zip(logits, queries, strict=True)):
+        if not np.ptp(scores[: query.options or None]):
+            found.append(call)
+            if query.label in task.index:
+                scores[task.index[query.label]] -= _BEHIND
+    return found

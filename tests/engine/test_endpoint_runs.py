@@ -21,7 +21,7 @@ from ameicl.cli.main import run
 
 HOSTED = "https://chat.invalid/v1"  # never reached: see `hosted`
 POOL, DEV, TEST = example_rows()[:12], example_rows("dev")[:6], example_rows("test")[:6]
-BUDGET = 35_000
+BUDGET = 45_000
 
 
 @pytest.fixture
@@ -173,12 +173,13 @@ def test_a_resumed_run_pays_for_nothing_twice_and_chooses_the_same(hosted, inter
     assert sent(hosted) == requests
     assert resumed.record.prompt == whole.record.prompt
     assert resumed.values.equals(whole.values)
+    assert resumed.record.tokens == whole.record.tokens
 
     hosted.served.clear()
     with ameicl.load_engine("chat", HOSTED) as engine:
         with failing_once(hosted, 3, interrupt):
-            ameicl.predict(resumed, TEST, engine, budget=BUDGET)
-        ameicl.predict(resumed, TEST, engine, budget=BUDGET)
+            ameicl.predict(resumed, TEST, engine, mode="prompt", budget=BUDGET)
+        ameicl.predict(resumed, TEST, engine, mode="prompt", budget=BUDGET)
     assert len(hosted.calls) == len(TEST)
     assert not list(tmp_path.glob("answers*"))
 
@@ -207,7 +208,7 @@ def test_a_refused_row_gets_no_label_and_counts_as_wrong(hosted):
     first = result.task.labels[0]
     rows = [{"text": "a secret", "label": first}, {"text": "a plain text", "label": ""}]
     with ameicl.load_engine("chat", HOSTED, budget=5000) as engine:
-        found = ameicl.predict(result, rows, engine)
+        found = ameicl.predict(result, rows, engine, mode="prompt")
     assert [bool(row["prediction"]) for row in found.records] == [False, True]
     assert found.accuracy == 0
 

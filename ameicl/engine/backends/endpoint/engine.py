@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, replace
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn, TypeVar
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -39,7 +38,7 @@ _label_set = lru_cache(64)(LabelSet)
 class Call(NamedTuple):
     messages: Messages
     labels: tuple[str, ...]
-    paid: list[tuple[int, int]]  # each request's tokens, and how many of them were cached
+    keys: list[str]  # of the requests that it has taken
 
 
 class EndpointEngine(Engine):
@@ -68,6 +67,7 @@ class EndpointEngine(Engine):
         self.meter = Meter(budget or (0 if server.paid else math.inf))
         self.abilities = Abilities()
         self.revision: EndpointRevision | None = None  # known after the probe
+        self._unknown = EndpointRevision(server.url, "")
         self.unanswered = self.answered = 0
         self._answers_as = ""
         self._describe(f"{server.kind} at {server.url}")
@@ -76,7 +76,9 @@ class EndpointEngine(Engine):
         able = self.abilities
         room = self.server.context - able.template_tokens - able.reasoning_tokens - _SPARE_TOKENS
         self.name = self._connection.redact(name)
-        self.info = ModelInfo(self.server.model, str(self.revision or ""), "server", room, 0)
+        self.info = ModelInfo(
+            self.server.model, str(self.revision or self._unknown), "server", room, 0
+        )
 
     def probe(self) -> None:
         """Find what the endpoint gives and which model answers, once."""
@@ -109,7 +111,7 @@ class EndpointEngine(Engine):
         """A service's scores and `system_fingerprint` vary from one of its machines to the next,
         so there the model's full name has to do."""
         server, scores = self.server, ()
-        named = f"{answer.model or server.model}@{urlsplit(server.url).hostname}"
+        named = f"{answer.model or server.model}@{self._unknown.host}"
         version = server.digest or named
         if server.kind != OLLAMA and (server.digest or not server.paid):
             if self.abilities.top:
@@ -242,23 +244,19 @@ class EndpointEngine(Engine):
             finally:
                 self._client.stopping.set()
                 threads.shutdown(cancel_futures=True)
-        paid = [each for _, call in calls for each in call.paid]
-        totals = (sum(each[column] for each in paid) for column in (0, 1))
-        return [futures[key].result() for key in keys], next(totals), next(totals)
+        paid = self.meter.claim(key for _, call in calls for key in call.keys)
+        return [futures[key].result() for key in keys], *paid
 
     def _once(self, call: Call, options: dict[str, Any], read: Callable[[Answer], T]) -> T:
         """What `read` makes of the answer to a request, which is sent only if it is new."""
         request = json.dumps([call.messages, call.labels, options])
         key = hashlib.sha256(request.encode()).hexdigest()[:32]
-        if (kept := self.meter.recall(key)) is None:
+        if self.meter.recall(key) is None:
             answer = self._send(call.messages, options, self.abilities.template_tokens)
             self._check(call.messages, answer)
-            kept = [read(answer), answer.tokens, answer.cached_tokens]
-            self.meter.keep({key: kept})
-        call.paid.append((kept[1], kept[2]))
-        kept[1:] = 0, 0  # whoever asks again pays nothing
-        found: T = kept[0]
-        return found
+            self.meter.keep(key, read(answer), answer.tokens, answer.cached_tokens)
+        call.keys.append(key)
+        return cast(T, self.meter.recall(key))
 
     def _send(self, messages: Messages, options: dict[str, Any], template_tokens: int) -> Answer:
         steps = options.get("max_tokens") or options["max_completion_tokens"]

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Condition
@@ -49,14 +49,18 @@ class Meter:
         self._changed = Condition()
         self._answers: dict[str, Any] = {}
         self._earlier: dict[str, dict[str, Any]] = {}  # answers by revision
+        self._unclaimed: dict[str, tuple[int, int]] = {}
         self._revision = ""
         lines = journal.read_bytes().splitlines() if journal and journal.exists() else []
         for line in lines:
             with suppress(ValueError):  # a killed process may leave half a line
                 entry = json.loads(line)
-                self._earlier.setdefault(entry["revision"], {}).update(entry["answers"])
+                self._earlier.setdefault(entry["revision"], {}).update(entry.get("answers", {}))
                 if entry["job"] == job:
                     self.spent, self.requests = entry["spent"], entry["requests"]
+                    self._unclaimed |= entry.get("costs", {})
+                    if entry.get("claimed"):
+                        self._unclaimed.clear()
 
     def use(self, revision: EndpointRevision) -> None:
         """Take up the journal's answers that this model gave."""
@@ -97,11 +101,23 @@ class Meter:
     def recall(self, key: str) -> Any:
         return self._answers.get(key)
 
-    def keep(self, answers: dict[str, Any]) -> None:
+    def keep(self, key: str, answer: Any, tokens: int, cached: int) -> None:
         with self._changed:
-            self._answers |= answers
-            if self._journal:
-                totals = {"job": self._job, "spent": self.spent, "requests": self.requests}
-                entry = totals | {"revision": self._revision, "answers": answers}
-                with self._journal.open("a") as file:
-                    file.write("\n" + json.dumps(entry))
+            self._answers[key], self._unclaimed[key] = answer, (tokens, cached)
+            self.save(answers={key: answer}, costs={key: (tokens, cached)})
+
+    def claim(self, keys: Iterable[str]) -> tuple[int, int]:
+        """The tokens of these answers, and the cached ones among them. Each answer is charged to
+        the first batch that ends with it, in a resumed run as in an unbroken one."""
+        costs = [self._unclaimed.pop(key, (0, 0)) for key in keys]
+        if any(map(any, costs)):
+            self.save(claimed=True)
+        return sum(tokens for tokens, _ in costs), sum(cached for _, cached in costs)
+
+    def save(self, **entry: Any) -> None:
+        """Add a line to the journal, with the count so far."""
+        entry |= {"job": self._job, "revision": self._revision}
+        entry |= {"spent": self.spent, "requests": self.requests}
+        if self._journal:
+            with self._journal.open("a") as file:
+                file.write("\n" + json.dumps(entry))
