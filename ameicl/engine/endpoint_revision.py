@@ -43,4 +43,4 @@ class EndpointRevision:
 def endpoint_host(revision: str) -> str | None:
     """None for any other engine's revision."""
     found = EndpointRevision.parse(revision)
-    return found and found.host
+    return found.host if found else None

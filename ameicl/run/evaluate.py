@@ -49,8 +49,8 @@ def evaluate(
     rng, shots = np.random.default_rng(seed), len(result.demonstrations)
     drawn = [[stable[i] for i in p] for p in distinct_prompts(rng, members, shots, prompts)]
     objective = OBJECTIVES[result.record.objective] if result.task.labels else MEAN_SCORE
-    metric, work = metric or result.record.settings.metric, Labelling(examples, drawn, budget)
-    with reopened(result, engine, metric, work=work) as (scorer, program, _):
+    judge, work = metric or result.record.settings.metric, Labelling(examples, drawn, budget)
+    with reopened(result, engine, judge, work=work) as (scorer, program, _):
         programs = [
             replace(program, demonstrations=each, rule=Restricted())
             for each in (*drawn, result.demonstrations)

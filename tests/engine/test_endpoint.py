@@ -187,6 +187,28 @@ def test_the_budget_holds_for_text_with_far_more_tokens_than_it_seems():
     assert 1000 < chat.tokens <= 1500
 
 
+def test_ollamas_cloud_models_are_paid_for_even_on_loopback():
+    chat, tag = Chat(), {"name": "chat:latest", "digest": "0a1b", "remote_host": "chat.invalid"}
+
+    def ollama(path, *rest):
+        return (200, {"models": [tag]}) if path == "/api/tags" else chat(path, *rest)
+
+    with listening(ollama) as url, ameicl.load_engine("chat", url) as engine:
+        pytest.raises(ameicl.InputError, engine.probe).match("state a budget")
+    assert not chat.served
+
+
+def test_a_cut_off_answer_that_comes_as_an_error_is_taken_for_reasoning():
+    def cut_off(body):
+        words = "Could not finish the message because max_tokens or model output limit was reached."
+        is_short = not chat.refusal(body) and body["max_completion_tokens"] < 40
+        return is_short and error(400, words)
+
+    with connected(chat := Chat(efforts=("low",), before=cut_off)) as engine:
+        assert engine.score([PROMPT], ["two"], ["no", "yes"]).logprobs.argmax() == 1
+        assert chat.snapshot in engine.info.revision
+
+
 def test_a_base_other_than_v1_and_a_missing_name():
     with connected(Chat(base="/v1beta/openai")) as engine:
         assert engine.score([PROMPT], ["two"], ["no", "yes"]).logprobs.argmax() == 1

@@ -45,7 +45,6 @@ class EndpointEngine(Engine):
     """Nothing that costs tokens is sent before `probe`, which the first call runs."""
 
     OPTIONS = ("budget", "context", "reasoning_tokens")
-    logprobs = "top"
     reads_plain_text = False
     batch_tokens = 1024
 
@@ -65,7 +64,7 @@ class EndpointEngine(Engine):
         self._concurrency = concurrency or (4 if server.kind == OTHER else 1)
         self._reasoning_tokens = min(reasoning_tokens, self.server.context // 2)
         self.meter = Meter(budget or (0 if server.paid else math.inf))
-        self.abilities = Abilities()
+        self.abilities, self.logprobs = Abilities(), "top"
         self.revision: EndpointRevision | None = None  # known after the probe
         self._unknown = EndpointRevision(server.url, "")
         self.unanswered = self.answered = 0
@@ -110,7 +109,8 @@ class EndpointEngine(Engine):
     def _revision(self, answer: Answer) -> EndpointRevision:
         """A service's scores and `system_fingerprint` vary from one of its machines to the next,
         so there the model's full name has to do."""
-        server, scores = self.server, ()
+        server = self.server
+        scores: tuple[float, ...] = ()
         named = f"{answer.model or server.model}@{self._unknown.host}"
         version = server.digest or named
         if server.kind != OLLAMA and (server.digest or not server.paid):

@@ -51,7 +51,7 @@ class LabelSet:
     @cached_property
     def _stems(self) -> list[tuple[bytes, bytes]]:
         """For neighbours in alphabetical order: what they start with alike, and the first one."""
-        return [(commonprefix([a, b]), a) for a, b in pairwise(sorted(self._forms))]
+        return [(commonprefix([a, b]) or b"", a) for a, b in pairwise(sorted(self._forms))]
 
     @cached_property
     def steps(self) -> int:

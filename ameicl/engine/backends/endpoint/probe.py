@@ -14,6 +14,7 @@ SCHEMA_TOKENS = 96  # for a schema's wording, if the service counts it, and the 
 
 _QUESTION = [{"role": "user", "content": "Name an animal, in one word."}]
 _ODD_WORD = "quokka"
+_FEWEST_COMPLETION_TOKENS = 16
 _REFUSED = (400, 403, 422)
 _TOP_SIZES = (200, 20, 10, 8, 5)  # llama.cpp has no limit, OpenAI's is 20, and some have less
 # Ways to ask for less reasoning, the least first.
@@ -40,6 +41,8 @@ class Abilities:
 
     def options(self, steps: int, logprobs: bool = True) -> dict[str, Any]:
         top = {"logprobs": True, "top_logprobs": self.top} if self.top and logprobs else {}
+        if self.limit_name != "max_tokens":  # such a model may fail, not stop, at a tiny limit
+            steps = max(steps, _FEWEST_COMPLETION_TOKENS)
         return {self.limit_name: steps + self.reasoning_tokens, **self.settings, **top}
 
 
@@ -134,4 +137,6 @@ def _with_least_reasoning(
             if effort not in _EFFORTS[:2]:
                 break
     # Log-probabilities would be those of the thoughts.
-    return replace(least, top=0, reasoning_tokens=reasoning_tokens), answer
+    least = replace(least, top=0, reasoning_tokens=reasoning_tokens)
+    # An error in place of a cut-off answer names no model and counts no tokens.
+    return least, answer if answer.model else ask(_QUESTION, least.options(4))

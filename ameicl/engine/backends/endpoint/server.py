@@ -13,7 +13,7 @@ from ameicl.errors import InputError
 
 OLLAMA, LLAMA_CPP, OTHER = "Ollama", "llama.cpp", "chat endpoint"
 
-_NO_LIST = (200, 404, 405)  # statuses of a server that has no list of models in OpenAI's form
+_NO_LIST = (200, 404, 405, 501)  # from a server that has no list of models in OpenAI's form
 _CONTEXT_FIELDS = ("context_length", "context_window", "max_context_length", "max_model_len")
 _UNSTATED_CONTEXT = 128_000  # a server with less refuses the prompt, which ends the run
 
