@@ -41,6 +41,12 @@ def spec_of(run: Run, **changes: Any) -> EngineSpec:
     return EngineSpec(**own | changes)
 
 
+def spec_for_mode(run: Run, spec: EngineSpec, mode: str) -> EngineSpec:
+    """Left to itself, a machine with a GPU takes vLLM, which gives a readout no hidden states."""
+    needs_states = mode == "readout" and "hf (" in run.record.engine
+    return replace(spec, engine="hf") if needs_states and spec.engine == "auto" else spec
+
+
 @contextmanager
 def reopened(
     run: Run,
@@ -53,13 +59,7 @@ def reopened(
     model, a program loses what was fitted to the run's own. On a chat endpoint, the cost of the
     `work` is agreed to first."""
     model, source = run.record.model, engine or spec_of(run)
-    # Left to itself, a machine with a GPU takes vLLM, which gives a readout no hidden states.
-    if (
-        isinstance(source, EngineSpec)
-        and source.engine == "auto"
-        and run.record.engine.startswith("hf")
-    ):
-        source = replace(source, engine="hf") if modes[0] == "readout" else source
+    source = spec_for_mode(run, source, modes[0]) if isinstance(source, EngineSpec) else source
     work = work or Labelling()
     job = [run.prompt, modes, work.queries, work.prompts]
     with (
