@@ -65,6 +65,7 @@ def small(tmp_path):
     return list(map(str, paths))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("abilities", [{}, {"top": 0}, {"efforts": ("low",)}])
 def test_a_valuation_and_its_test_stay_within_the_budget(hosted, abilities, tmp_path, monkeypatch):
     monkeypatch.setenv("AMEICL_API_KEY", "zebra7quartz")
@@ -163,6 +164,7 @@ def sent(chat):
     return sorted(json.dumps(body) for body in chat.calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", [False, True])
 def test_a_resumed_run_pays_for_nothing_twice_and_chooses_the_same(hosted, interrupt, tmp_path):
     whole, requests = value(), sent(hosted)

@@ -177,6 +177,7 @@ class EndpointEngine(Engine):
     def generate(self, requests: Sequence[Request], steps: int) -> Generation:
         def write(call: Call) -> str:
             options = self.abilities.options(steps, logprobs=False)
+            call = call._replace(labels=())  # or it could be taken for a call that is scored
             return self._once(call, options, lambda answer: self._connection.redact(answer.text))
 
         texts, paid, _ = self._run(requests, write)
