@@ -78,6 +78,8 @@ def predictions_csv(
             each.rows.tolist(), each.outcome.logits.argmax(axis=1).tolist(), strict=True
         ):
             lines.get(at, {})[columns[name]] = labels[answer]
+        for at in each.rows[list(each.outcome.unanswered)].tolist():
+            lines.get(at, {})[columns[name]] = ""
     names = ["row", "text", "label", "prediction", "confidence", *(n for n in found if n != mode)]
     return cells.to_csv(names, (lines[at] for at in sorted(lines))).encode()
 

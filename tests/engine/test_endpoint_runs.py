@@ -1,5 +1,6 @@
 """Commands on a chat endpoint: what they spend, when they ask first, and how they resume."""
 
+import csv
 import io
 import json
 import logging
@@ -204,8 +205,12 @@ def test_other_weights_under_the_same_name_on_this_machine_are_noticed(tmp_path)
             value(url, out=tmp_path)
 
 
-def test_a_refused_row_gets_no_label_and_counts_as_wrong(hosted):
-    result = value()
+def test_a_refused_row_gets_no_label_and_counts_as_wrong(hosted, tmp_path):
+    hosted.model = lambda m: None if m[-1]["content"] == TEST[0]["text"] else by_shared_words(m)
+    result = value(out=tmp_path)
+    [table] = tmp_path.glob("*predictions.csv")
+    first_row = next(csv.DictReader(io.StringIO(table.read_text())))
+    assert first_row.get("prompt", first_row["prediction"]) == ""
     hosted.model = lambda m: None if "secret" in m[-1]["content"] else by_shared_words(m)
     first = result.task.labels[0]
     rows = [{"text": "a secret", "label": first}, {"text": "a plain text", "label": ""}]
