@@ -8,6 +8,7 @@ import traceback
 from contextlib import contextmanager
 from itertools import groupby
 
+import httpx
 import numpy as np
 import pytest
 from chat_stand_in import Chat, error
@@ -193,8 +194,12 @@ def test_ollamas_cloud_models_are_paid_for_even_on_loopback():
     def ollama(path, *rest):
         return (200, {"models": [tag]}) if path == "/api/tags" else chat(path, *rest)
 
-    with listening(ollama) as url, ameicl.load_engine("chat", url) as engine:
-        pytest.raises(ameicl.InputError, engine.probe).match("state a budget")
+    with (
+        listening(ollama) as url,
+        ameicl.load_engine("chat", url) as engine,
+        pytest.raises(ameicl.InputError, match="state a budget"),
+    ):
+        engine.probe()
     assert not chat.served
 
 
@@ -238,6 +243,21 @@ def test_openais_key_is_looked_for_only_at_its_exact_address(monkeypatch):
         assert "OPENAI_API_KEY" not in key_variables(OPENAI_URL.replace(old, new))
     monkeypatch.setenv("OPENAI_BASE_URL", "https://chat.invalid/v1")
     assert "OPENAI_API_KEY" not in key_variables(OPENAI_URL)
+
+
+@pytest.mark.parametrize("is_vllm", [True, False])
+def test_vllms_key_goes_only_to_a_server_that_asks_as_vllm_does(is_vllm, monkeypatch):
+    sent, refusal = [], {"error": "Unauthorized"} if is_vllm else error(401, "No key")[1]
+
+    def handle(transport, request):  # in place of a connection
+        sent.append(request.headers.get("Authorization"))
+        return httpx.Response(401, json=refusal)
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", handle)
+    monkeypatch.setenv("VLLM_API_KEY", SECRET)
+    with pytest.raises(ameicl.EngineError, match="refused the API key"):
+        ameicl.load_engine("chat", "https://chat.invalid/v1")
+    assert (f"Bearer {SECRET}" in sent) == is_vllm
 
 
 def test_a_redirect_is_not_followed(monkeypatch):
