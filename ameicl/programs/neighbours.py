@@ -14,7 +14,7 @@ from ameicl.programs.layout import Layout
 from ameicl.programs.program import Generated, Program, Restricted, plain_text
 from ameicl.programs.tfidf import Tfidf
 
-_SHOTS = 8
+MOST_NEIGHBOURS = 8
 _SIMILARITIES_AT_ONCE = 1 << 25
 _TUNING_ROWS = 500
 _TEMPERATURES = (0.02, 0.035, 0.05, 0.1, 0.2, 0.5)
@@ -60,7 +60,7 @@ class NeighboursProgram(Program):
     rows: Sequence[Example]
     space: Embedder | Tfidf
     embeddings: np.ndarray | None  # float16, one for each row; TF-IDF is quick to compute anew
-    shots: int = _SHOTS
+    shots: int = MOST_NEIGHBOURS
     vote: Vote = Vote()
 
     def shows(self, query: Example) -> bool:

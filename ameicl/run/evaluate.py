@@ -13,6 +13,7 @@ from ameicl.errors import InputError
 from ameicl.programs.program import Restricted
 from ameicl.run.reopen import reopened
 from ameicl.run.result import Run
+from ameicl.run.spending import Labelling
 from ameicl.scoring.apply import apply, tokens_for
 from ameicl.scoring.metrics import Metric
 from ameicl.scoring.progress import showing
@@ -33,6 +34,7 @@ def evaluate(
     metric: Metric | None = None,
     progress: bool = True,
     encoding: str | None = None,
+    budget: int | None = None,
 ) -> dict[str, Any]:
     """Test different balanced prompts, in random order, from the stable set; and the chosen one."""
     if prompts < 1:
@@ -47,7 +49,8 @@ def evaluate(
     rng, shots = np.random.default_rng(seed), len(result.demonstrations)
     drawn = [[stable[i] for i in p] for p in distinct_prompts(rng, members, shots, prompts)]
     objective = OBJECTIVES[result.record.objective] if result.task.labels else MEAN_SCORE
-    with reopened(result, engine, metric or result.record.settings.metric) as (scorer, program, _):
+    judge, work = metric or result.record.settings.metric, Labelling(examples, drawn, budget)
+    with reopened(result, engine, judge, work=work) as (scorer, program, _):
         programs = [
             replace(program, demonstrations=each, rule=Restricted())
             for each in (*drawn, result.demonstrations)

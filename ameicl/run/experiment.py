@@ -58,6 +58,7 @@ class Experiment:
     wording_tokens: int
     survey_tokens: int  # 0 if the model does not read the pool
     clean_budget: int | None  # the method's part of a stated budget
+    reserved: int = 0  # of the budget, for what else a chat endpoint is sent, such as test rows
 
     @classmethod
     def plan(
@@ -67,6 +68,7 @@ class Experiment:
         prior: Sequence[Trial] = (),
         method: Method | None = None,
         embedder: Embedder | None = None,
+        reserved: int = 0,
     ) -> "Experiment":
         """Find whatever would stop the run, without scoring anything."""
         method = (method or find_method(settings.method)) if pool.shots else ZeroShot()
@@ -94,14 +96,16 @@ class Experiment:
             else race_tokens(pool, settings.instructions, settings.budget),
             survey_tokens=survey_tokens(pool, settings.seed) if surveys else 0,
             clean_budget=None,
+            reserved=reserved,
         )
         return whole if settings.budget is None else whole._within(settings.budget, share)
 
     def _within(self, budget: int, share: float) -> "Experiment":
         """The search comes first. Then the readout, and then the comparison, if they fit."""
         spare = int(_COMPARISON_SHARE * budget) if self.embedder else 0
+        fixed = self.wording_tokens + self.reserved
         for read, kept in ((self.survey_tokens, spare), (self.survey_tokens, 0), (0, 0)):
-            clean = int((budget - self.wording_tokens - read - kept) * share)
+            clean = int((budget - fixed - read - kept) * share)
             try:
                 self.method.check_budget(self._valuation(self.pool), clean)
             except BudgetTooSmall as error:
@@ -109,7 +113,7 @@ class Experiment:
                 continue
             notes = self.notes + [_NO_READOUT] * (read < self.survey_tokens)
             return replace(self, survey_tokens=read, clean_budget=clean, notes=notes)
-        raise BudgetTooSmall(budget, scaled.least + self.wording_tokens, scaled.purpose)
+        raise BudgetTooSmall(budget, scaled.least + fixed, scaled.purpose)
 
     def _valuation(self, pool: FittedPool, read: Survey | None = None) -> Valuation:
         # An update finds most rows read already.
@@ -134,7 +138,7 @@ class Experiment:
     def comparison_tokens(self, spent: float) -> float:
         """What the comparison on held-out rows may compute."""
         usual = _COMPARISON_SHARE * (self.settings.budget or spent)
-        return min(usual, (self.settings.budget or np.inf) - spent)
+        return min(usual, (self.settings.budget or np.inf) - self.reserved - spent)
 
     def run(self, progress: bool = False) -> Findings:
         pool, settings, notes = self.pool, self.settings, list(self.notes)
@@ -225,6 +229,8 @@ def _replayer(engine: Engine, settings: Settings) -> tuple[EngineSpec | None, li
     """The engine of the robustness pass, or a note on why there can be none."""
     if settings.robust_weight == 0:
         return None, []
+    if engine.logprobs != "exact":
+        return None, [_CLEAN_ONLY.format("a chat endpoint gives no hidden states for robustness")]
     try:
         spec = engine.spec and engine.spec.for_robustness(engine.info.model)
         if spec is None:

@@ -18,6 +18,7 @@ from ameicl.errors import InputError
 from ameicl.programs.program import Program, Restricted
 from ameicl.run.reopen import reopened
 from ameicl.run.result import Run
+from ameicl.run.spending import Labelling
 from ameicl.scoring.apply import apply, rows_of, tokens_for
 from ameicl.scoring.progress import showing
 from ameicl.scoring.scorer import ProgramScorer, possible
@@ -53,12 +54,14 @@ def predict(
     encoding: str | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
+    budget: int | None = None,
 ) -> Predictions:
     """Label each record. Probabilities are shares among the labels.
 
     `mode` is `prompt`, `neighbours`, `readout`, or the `best` of them on the run's held-out rows.
     `offsets=False` implies `prompt`.
     With `out`, the rows are written to that file too, or refused before any is scored.
+    `budget` is the most tokens to spend on a chat endpoint.
     """
     if not offsets and mode not in ("best", "prompt"):
         raise InputError(f"offsets belong to the mode prompt, not {mode}")
@@ -77,7 +80,8 @@ def predict(
     written = [example for example in examples if not is_empty(example)]
     if not written:
         raise InputError(f"{table.name} has no text to label")
-    with reopened(result, engine, modes=modes) as (scorer, program, mode):
+    work = Labelling(written, budget=budget)
+    with reopened(result, engine, modes=modes, work=work) as (scorer, program, mode):
         if not offsets and task.labels:
             program = replace(program, rule=Restricted())
         with showing(scorer, "Predicting", tokens_for(scorer, program, written), progress):
@@ -119,4 +123,6 @@ def _answers(
         {"prediction": labels[answer], **dict(zip(names, row, strict=True))}
         for answer, row in zip(answers, shares.round(6).tolist(), strict=True)
     ]
+    for call in outcome.unanswered:
+        outputs[call] = dict.fromkeys(outputs[call])
     return outputs, outcome.score(ACCURACY) if outcome.counted.any() else None, outcome.shortened

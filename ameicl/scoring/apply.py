@@ -16,6 +16,7 @@ from ameicl.programs.readout import LinearProgram, text_features
 from ameicl.scoring.retrieval import Retrieval
 from ameicl.scoring.scorer import ProgramScorer, Row, possible
 from ameicl.scoring.states import fitted_request, read_features
+from ameicl.scoring.unanswered import mark_unanswered
 from ameicl.valuation.objectives import Objective
 
 _QUERIES_PER_ROW = 256
@@ -31,6 +32,7 @@ class Outcome:
     shortened: int = 0
     # The part of the logits that only moves decisions, such as towards rare classes for macro-F1.
     lean: Sequence[float] | None = None
+    unanswered: Sequence[int] = ()  # queries that a chat endpoint gave no label, and so got wrong
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -75,7 +77,7 @@ def apply(
     if not isinstance(program, LinearProgram | NeighboursProgram):
         rows = rows_of(scorer, program, queries)
         logits = np.concatenate([scorer.score(part)[0] for part in (rows[:-1], rows[-1:]) if part])
-        return _outcome(rows, queries, logits if offsets is None else logits + offsets)
+        return _outcome(scorer, rows, queries, logits, offsets)
     task, shortened = program.layout.task, 0
     logits = np.empty((len(queries), len(task.labels) or 1), np.float32)
     for at in range(0, len(queries), _QUERIES_AT_ONCE):
@@ -118,16 +120,26 @@ def apply_random(
     groups = order[: len(order) // calls * calls].reshape(-1, calls)[: len(programs)]
     fitted = fit_queries(scorer, programs, queries)
     rows: list[Row] = [(programs[n], [fitted[i] for i in group]) for n, group in enumerate(groups)]
-    return _outcome(rows, [queries[i] for i in groups.ravel().tolist()], scorer.score(rows)[0])
+    asked = [queries[i] for i in groups.ravel().tolist()]
+    return _outcome(scorer, rows, asked, scorer.score(rows)[0])
 
 
-def _outcome(rows: Sequence[Row], queries: Sequence[Example], logits: np.ndarray) -> Outcome:
+def _outcome(
+    scorer: ProgramScorer,
+    rows: Sequence[Row],
+    queries: Sequence[Example],
+    logits: np.ndarray,
+    offsets: Sequence[float] | None = None,
+) -> Outcome:
     calls = [(program, fitted) for program, some in rows for fitted in some]
     counted = [bool(q.label) and not p.shows(q) for (p, _), q in zip(calls, queries, strict=True)]
     shortened = sum(fitted is not query for (_, fitted), query in zip(calls, queries, strict=True))
-    return Outcome(
-        logits, classes_of(rows[0][0].layout.task, queries), np.array(counted), shortened
-    )
+    task = rows[0][0].layout.task
+    unanswered = mark_unanswered(scorer.engine, task, logits, queries)
+    if offsets is not None:
+        logits[np.delete(np.arange(len(logits)), unanswered)] += offsets
+    gold = classes_of(task, queries)
+    return Outcome(logits, gold, np.array(counted), shortened, unanswered=unanswered)
 
 
 def tokens_for(

@@ -16,6 +16,7 @@ from ameicl.programs.context import ContextWindow
 from ameicl.programs.layout import Layout
 from ameicl.programs.program import Generated, Program, Restricted
 from ameicl.scoring.scorer import ProgramScorer, Row
+from ameicl.scoring.unanswered import mark_unanswered
 from ameicl.valuation.features import text_features
 from ameicl.valuation.problem import Problem
 from ameicl.valuation.sampling import balanced_prompts
@@ -171,6 +172,8 @@ class FittedPool:
         robust &= bool(self.layout.answers) and (self.engine.has_hidden_states or bool(engine))
         rows, shape = self.rows(prompts, queries), (*queries.shape, -1)
         logits, direction = self.scorer.score(rows, robust, self.counts_outside, engine)
+        asked = (query for _, some in rows for query in some)
+        mark_unanswered(self.engine, self.layout.task, logits, asked)
         if self.counts_outside:
             logits = with_outside(logits, self.problem.gold[queries].ravel())
         return logits.reshape(shape), None if direction is None else direction.reshape(shape)
