@@ -101,7 +101,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if any(row["text"].strip() for row in rows):
             with _TURN:
                 engine = _shared_engine(self.model, self.engine, self.dtype)
-                rows = predict(self.result_, rows, engine, progress=False, mode=self.mode).records
+                rows = predict(
+                    self.result_, rows, engine, progress=False, mode=self.mode, budget=self.budget
+                ).records
         return [row if row.get("prediction") else blank for row in rows]
 
     def predict(self, X: Any) -> np.ndarray:

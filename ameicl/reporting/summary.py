@@ -70,7 +70,9 @@ def findings(result: Run) -> list[str]:
         )
     if count := len(doubtful(result)):
         rows = f"{count:,} row{'s' * (count > 1)}"
-        lines.append(f"{rows} may have a wrong label; see label_doubt in values.csv, or the report.")
+        lines.append(
+            f"{rows} may have a wrong label; see label_doubt in values.csv, or the report."
+        )
     more = f", and {record.comparison_tokens:,} to compare" if record.comparison_tokens else ""
     lines.append(
         f"Cost: {record.tokens:,} tokens in {record.calls:,} calls{more}; "
