@@ -31,6 +31,7 @@ def register(commands: Any) -> None:
         action="store_false",
         help="the fixed prompt, without its fitted label offsets",
     )
+    options.add_spending(parser)
     options.add_engine(parser, "default: the run's own")
 
 
@@ -51,6 +52,7 @@ def predict(arguments: Namespace) -> None:
         encoding=arguments.encoding,
         out=arguments.out,
         overwrite=arguments.overwrite,
+        budget=arguments.budget,
     )
     remarks = [f"Wrote {len(found.records):,} rows to {arguments.out}", f"mode {found.mode}"]
     counts = {"empty": found.empty, "shortened": found.shortened}

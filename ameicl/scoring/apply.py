@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -17,6 +16,7 @@ from ameicl.programs.readout import LinearProgram, text_features
 from ameicl.scoring.retrieval import Retrieval
 from ameicl.scoring.scorer import ProgramScorer, Row, possible
 from ameicl.scoring.states import fitted_request, read_features
+from ameicl.scoring.unanswered import mark_unanswered
 from ameicl.valuation.objectives import Objective
 
 _QUERIES_PER_ROW = 256
@@ -32,6 +32,7 @@ class Outcome:
     shortened: int = 0
     # The part of the logits that only moves decisions, such as towards rare classes for macro-F1.
     lean: Sequence[float] | None = None
+    unanswered: Sequence[int] = ()  # queries that a chat endpoint gave no label, and so got wrong
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -57,7 +58,10 @@ def rows_of(
 ) -> list[Row]:
     """The calls in order. Equal arguments make equal batches, and so equal numbers in any dtype."""
     if isinstance(program, NeighboursProgram):
-        found = (Retrieval.of(scorer, program, part, held_out) for part in _parts(queries))
+        found = (
+            Retrieval.of(scorer, program, part, held_out)
+            for part in _parts(queries, _QUERIES_AT_ONCE)
+        )
         return [row for each in found for row in each.rows(range(len(each.queries)))]
     fitted = fit_queries(scorer, [program], queries)
     return [(program, part) for part in _parts(fitted, _QUERIES_PER_ROW)]
@@ -73,33 +77,37 @@ def apply(
     if not isinstance(program, LinearProgram | NeighboursProgram):
         rows = rows_of(scorer, program, queries)
         logits = np.concatenate([scorer.score(part)[0] for part in (rows[:-1], rows[-1:]) if part])
-        return _outcome(rows, queries, logits if offsets is None else logits + offsets)
+        return _outcome(scorer, rows, queries, logits, offsets)
     task, shortened = program.layout.task, 0
     logits = np.empty((len(queries), len(task.labels) or 1), np.float32)
-    for part, into in zip(_parts(queries), _parts(logits), strict=True):
+    for at in range(0, len(queries), _QUERIES_AT_ONCE):
+        part = queries[at : at + _QUERIES_AT_ONCE]
         if isinstance(program, LinearProgram):
-            scores, count = _linear_logits(scorer, program, part)
+            scores, count = _linear_logits(scorer, program, part, len(part) == len(queries))
         else:
             scores, count = Retrieval.of(scorer, program, part, held_out).logits()
-        into[:] = possible(scores if offsets is None else scores + offsets, part)
+        logits[at : at + len(part)] = possible(
+            scores if offsets is None else scores + offsets, part
+        )
         shortened += count
     all_count = held_out or isinstance(program, LinearProgram)
     counted = np.array([bool(q.label) and (all_count or not program.shows(q)) for q in queries])
     return Outcome(logits, classes_of(task, queries), counted, shortened, offsets)
 
 
-def _parts(items: Any, size: int = _QUERIES_AT_ONCE) -> Iterator[Any]:
-    return (items[at : at + size] for at in range(0, len(items), size))
+def _parts(queries: Sequence[Example], size: int) -> Iterator[Sequence[Example]]:
+    return (queries[at : at + size] for at in range(0, len(queries), size))
 
 
 def _linear_logits(
-    scorer: ProgramScorer, program: LinearProgram, queries: Sequence[Example]
+    scorer: ProgramScorer, program: LinearProgram, queries: Sequence[Example], keep: bool
 ) -> tuple[np.ndarray, int]:
-    """With how many queries were shortened."""
+    """With how many queries were shortened. States take kilobytes a row, so only those of a small
+    job are worth the store's `keep`ing."""
     features, shortened = text_features(queries, program.embedder, program.tfidf), 0
     if program.reading:
         request, shortened = fitted_request(scorer, program, program.reading, queries)
-        features |= read_features(scorer, request, program.reading, queries)
+        features |= read_features(scorer, request, program.reading, queries, keep)
     return program.linear(features), shortened
 
 
@@ -112,16 +120,26 @@ def apply_random(
     groups = order[: len(order) // calls * calls].reshape(-1, calls)[: len(programs)]
     fitted = fit_queries(scorer, programs, queries)
     rows: list[Row] = [(programs[n], [fitted[i] for i in group]) for n, group in enumerate(groups)]
-    return _outcome(rows, [queries[i] for i in groups.ravel().tolist()], scorer.score(rows)[0])
+    asked = [queries[i] for i in groups.ravel().tolist()]
+    return _outcome(scorer, rows, asked, scorer.score(rows)[0])
 
 
-def _outcome(rows: Sequence[Row], queries: Sequence[Example], logits: np.ndarray) -> Outcome:
+def _outcome(
+    scorer: ProgramScorer,
+    rows: Sequence[Row],
+    queries: Sequence[Example],
+    logits: np.ndarray,
+    offsets: Sequence[float] | None = None,
+) -> Outcome:
     calls = [(program, fitted) for program, some in rows for fitted in some]
     counted = [bool(q.label) and not p.shows(q) for (p, _), q in zip(calls, queries, strict=True)]
     shortened = sum(fitted is not query for (_, fitted), query in zip(calls, queries, strict=True))
-    return Outcome(
-        logits, classes_of(rows[0][0].layout.task, queries), np.array(counted), shortened
-    )
+    task = rows[0][0].layout.task
+    unanswered = mark_unanswered(scorer.engine, task, logits, queries)
+    if offsets is not None:
+        logits[np.delete(np.arange(len(logits)), unanswered)] += offsets
+    gold = classes_of(task, queries)
+    return Outcome(logits, gold, np.array(counted), shortened, unanswered=unanswered)
 
 
 def tokens_for(
