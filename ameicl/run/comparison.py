@@ -194,13 +194,6 @@ class Comparison:
             figures[f"{key}_interval"] = each.interval(
                 outcome.logits[counted], outcome.gold[counted]
             )
-        if found.invalid:  # macro-F1 took "no label" for one more class, which it never finds
-            classes = len({*outcome.gold[counted], *outcome.logits[counted].argmax(axis=1)})
-            scaled = (
-                np.r_[figures["macro_f1"], figures["macro_f1_interval"]] * classes / (classes - 1)
-            )
-            figures["macro_f1"], *interval = scaled.clip(max=100).tolist()
-            figures["macro_f1_interval"] = tuple(interval)
         return Entry(
             name,
             rows=int(counted.sum()),

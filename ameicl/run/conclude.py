@@ -101,7 +101,7 @@ def conclude(
     files = {
         name: storage.to_bytes(programs[m]) for m, name in folder.PROGRAMS.items() if m in modes
     }
-    files[folder.CALLS] = tables.calls_parquet(pool, found.search.trials)
+    files[folder.CALLS] = tables.calls_parquet(pool, found.reported.trials)
     if (labels := pool.layout.task.labels) and record.mode in measured:
         answers = {mode: measured[mode] for mode in modes if mode in measured}
         name = folder.PREDICTIONS["test" if test else "held-out"]
@@ -150,10 +150,11 @@ def _dev_figures(
 ) -> tuple[DevFigures, list[float] | None]:
     """The chosen and random prompts on the dev queries, and the chosen one's label offsets."""
     pool, prompt = found.pool, found.values.prompt
-    random, own = found.search.random_trials, found.search.scored(prompt)
+    random, own = found.reported.random_trials, found.reported.scored(prompt)
     asked = random[0].queries[:1]
     if not own or not np.array_equal(own[0][1], asked[0]):
-        own.insert(0, (pool.score(prompt[None], asked)[0][0], asked[0]))
+        restricted = replace(pool, counts_outside=False)
+        own.insert(0, (restricted.score(prompt[None], asked)[0][0], asked[0]))
     gold = pool.problem.gold[asked[0]]
 
     def by(measure: Objective) -> tuple[float, list[float]]:
@@ -164,11 +165,15 @@ def _dev_figures(
     scores = () if objective is plain else by(objective)
     figures = DevFigures(chosen, True, len(gold), float(np.mean(spread)), spread, *scores)
     logits, queries = map(np.concatenate, zip(*own, strict=True))
-    if pool.counts_outside:  # then the search's logits are not those that offsets are added to
-        program, asked_rows = pool.program(prompt), [pool.queries[i] for i in queries.tolist()]
-        if tokens_for(pool.scorer, program, asked_rows) > allowed / 2:
-            return figures, None
-        logits = apply(pool.scorer, program, asked_rows).logits
+    if pool.counts_outside:  # the search scored each label with its ending, and `predict` does not
+        program, rows = pool.program(prompt), [pool.queries[i] for i in queries.tolist()]
+        affordable = int(len(rows) * allowed / 2 / tokens_for(pool.scorer, program, rows))
+        if affordable > 0:
+            kept = np.random.default_rng(0).permutation(len(rows))[:affordable]
+            logits, queries = (
+                apply(pool.scorer, program, [rows[i] for i in kept]).logits,
+                queries[kept],
+            )
     offsets = helpful_offsets(logits, pool.problem.gold[queries], found.valuation.weighted)
     return figures, None if offsets is None else offsets.tolist()
 

@@ -38,6 +38,7 @@ class Findings:
     survey: Survey | None
     valuation: Valuation
     search: Search
+    reported: Search  # the same, with the model's own logits where the search lowered some
     values: Values
     usage: Usage
     notes: list[str]
@@ -117,7 +118,9 @@ class Experiment:
 
     def _valuation(self, pool: FittedPool, read: Survey | None = None) -> Valuation:
         # An update finds most rows read already.
-        problem = replace(pool.problem, spent=0 if self.prior else self.survey_tokens)
+        problem = replace(
+            pool.problem, spent=0 if self.prior else self.wording_tokens + self.survey_tokens
+        )
         if read and pool.splits.labelled:
             retired, trusted = np.zeros(problem.retired), pool.splits.trusted
             problem = replace(
@@ -167,8 +170,20 @@ class Experiment:
         values = self.method.values(valuation, search, settings.eps, settings.robust_weight)
         if self.replayer and values.eps is None and notes == self.notes:
             notes.append(_CLEAN_ONLY.format("the budget left no room for robustness"))
+        reported = search
+        if pool.counts_outside:  # the scores are in the store, so this costs nothing
+            trials = [*self.prior, *map(pool.as_scored, search.trials[len(self.prior) :])]
+            reported = replace(search, trials=trials)
         return Findings(
-            pool, dict(raced), read, valuation, search, values, pool.scorer.reset_usage(), notes
+            pool,
+            dict(raced),
+            read,
+            valuation,
+            search,
+            reported,
+            values,
+            pool.scorer.reset_usage(),
+            notes,
         )
 
     def _replayed(

@@ -74,10 +74,11 @@ def run_valuation(
             if restart:
                 folder.restart(identity)
             folder.begin(identity | {"earlier": history and history.as_json()})
-            notes = checks.rare_label_notes(pool) + checks.label_mass_notes(pool)
-            for note in notes + experiment.notes:
+            notes, unsaid = checks.rare_label_notes(pool), checks.label_mass_notes(pool)
+            for note in notes + unsaid + experiment.notes:
                 log.warning(note)
             found = experiment.run(progress)
+            notes += unsaid and checks.label_mass_notes(found.pool)  # another wording may have won
             if experiment.method.updatable and out:
                 finished = History.of(found.pool, found.search.reusable, held_out)
                 folder.begin({"finished": finished.as_json()})

@@ -18,7 +18,7 @@ from ameicl.programs.program import Generated, Program, Restricted
 from ameicl.scoring.scorer import ProgramScorer, Row
 from ameicl.scoring.unanswered import mark_unanswered
 from ameicl.valuation.features import text_features
-from ameicl.valuation.problem import Problem
+from ameicl.valuation.problem import Problem, Trial
 from ameicl.valuation.sampling import balanced_prompts
 
 _SPARE_ANSWER_TOKENS = 4  # that free text may run past the longest reference
@@ -177,6 +177,12 @@ class FittedPool:
         if self.counts_outside:
             logits = with_outside(logits, self.problem.gold[queries].ravel())
         return logits.reshape(shape), None if direction is None else direction.reshape(shape)
+
+    def as_scored(self, trial: Trial) -> Trial:
+        """A trial that `score` gave under `counts_outside`, with its right labels not lowered."""
+        robust = trial.direction is not None and self.engine.has_hidden_states
+        logits, _ = self.scorer.score(self.rows(trial.prompts, trial.queries), robust, True)
+        return replace(trial, logits=logits.reshape(trial.logits.shape))
 
     def random_prompts(self, rng: np.random.Generator, count: int) -> np.ndarray:
         if not self.shots:

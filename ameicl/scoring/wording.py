@@ -89,8 +89,7 @@ def race_tokens(pool: FittedPool, instructions: Sequence[str], budget: int | Non
 
 
 def _most_tokens(pool: FittedPool, entrants: Sequence[_Entrant], budget: int | None) -> int:
-    # A plain model that is shown ordinary words goes on with one of them.
-    if len(entrants) == 1 and not (pool.layout.chat and pool.shots and _sees_outside(pool)):
+    if len(entrants) == 1 and not (pool.shots and _sees_outside(pool)):
         return 0
     problem = pool.problem
     longest = np.argsort(-problem.example_tokens[: problem.size])[None, : pool.shots]
