@@ -89,7 +89,8 @@ def race_tokens(pool: FittedPool, instructions: Sequence[str], budget: int | Non
 
 
 def _most_tokens(pool: FittedPool, entrants: Sequence[_Entrant], budget: int | None) -> int:
-    if len(entrants) == 1 and not (pool.shots and _sees_outside(pool)):
+    # A plain model either goes on with a label, or spreads its answers too thinly to be mended.
+    if len(entrants) == 1 and not (pool.layout.chat and pool.shots and _sees_outside(pool)):
         return 0
     problem = pool.problem
     longest = np.argsort(-problem.example_tokens[: problem.size])[None, : pool.shots]
