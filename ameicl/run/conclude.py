@@ -155,6 +155,7 @@ def _dev_figures(
     if not own or not np.array_equal(own[0][1], asked[0]):
         restricted = replace(pool, counts_outside=False)
         own.insert(0, (restricted.score(prompt[None], asked)[0][0], asked[0]))
+    pool.scorer.reset_usage()  # checks are outside the budget
     gold = pool.problem.gold[asked[0]]
 
     def by(measure: Objective) -> tuple[float, list[float]]:

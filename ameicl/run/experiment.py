@@ -1,19 +1,17 @@
 """What is scored to choose a prompt, and how a budget is shared out among its steps."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 
-from ameicl.engine.base import Engine
 from ameicl.engine.factory import EngineSpec
 from ameicl.errors import AmeiclError
 from ameicl.programs.embedding import Embedder
 from ameicl.run.settings import Settings
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.progress import showing
+from ameicl.scoring.replay import replayed, replayer_for
 from ameicl.scoring.scorer import Usage
 from ameicl.scoring.survey import Survey, survey, survey_tokens
 from ameicl.scoring.wording import choose_wording, race_tokens
@@ -74,27 +72,26 @@ class Experiment:
         """Find whatever would stop the run, without scoring anything."""
         method = (method or find_method(settings.method)) if pool.shots else ZeroShot()
         pool = replace(pool, counts_necessary=settings.budget is None)
-        # The share does not depend on lambda, so that another lambda needs no other clean score.
-        needs_replay = (
-            bool(pool.layout.answers and pool.shots) and not pool.engine.has_hidden_states
-        )
-        replayer, notes = _replayer(pool.engine, settings) if needs_replay else (None, [])
-        share = 1 - method.replay_share if needs_replay and not notes else 1
-        surveys = embedder is not None and bool(pool.layout.answers)
+        replayer, notes, share = None, [], 1.0
+        if pool.layout.answers and pool.shots and not pool.engine.has_hidden_states:
+            try:
+                replayer = replayer_for(pool.engine)
+                # Also if lambda is 0, so that another lambda needs no other clean score.
+                share -= method.replay_share
+            except AmeiclError as error:
+                notes = [_CLEAN_ONLY.format(f"the robustness pass cannot run ({error})")]
+        robust, surveys = settings.robust_weight > 0, embedder and pool.layout.answers
+        wording = 0 if prior else race_tokens(pool, settings.instructions, settings.budget)
         whole = cls(
-            *(
-                pool,
-                settings,
-                method,
-                objective_for(settings, pool),
-                prior,
-                embedder,
-                replayer,
-                notes,
-            ),
-            wording_tokens=0
-            if prior
-            else race_tokens(pool, settings.instructions, settings.budget),
+            pool=pool,
+            settings=settings,
+            method=method,
+            objective=objective_for(settings, pool),
+            prior=prior,
+            embedder=embedder,
+            replayer=replayer if robust else None,
+            notes=notes if robust else [],
+            wording_tokens=wording,
             survey_tokens=survey_tokens(pool, settings.seed) if surveys else 0,
             clean_budget=None,
             reserved=reserved,
@@ -159,12 +156,12 @@ class Experiment:
                     pool, self.embedder, self.objective, settings.seed, self.survey_tokens > 0
                 )
             if read and settings.unlabelled and settings.pairing == "guess":
-                pool = _relabelled(pool, read.suggested)
+                pool = pool.relabelled(read.suggested)
             valuation = self._valuation(pool, read)
             search = self.method.search(valuation, self.clean_budget)
         if self.replayer:
             try:
-                search = self._replayed(pool, search, self.replayer, progress)
+                search = replayed(pool, search, self.replayer, settings.budget, progress)
             except AmeiclError as error:  # the clean scores are paid for, and give a result
                 notes.append(_CLEAN_ONLY.format(f"the robustness pass failed ({error})"))
         values = self.method.values(valuation, search, settings.eps, settings.robust_weight)
@@ -174,43 +171,8 @@ class Experiment:
         if pool.counts_outside:  # the scores are in the store, so this costs nothing
             trials = [*self.prior, *map(pool.as_scored, search.trials[len(self.prior) :])]
             reported = replace(search, trials=trials)
-        return Findings(
-            pool,
-            dict(raced),
-            read,
-            valuation,
-            search,
-            reported,
-            values,
-            pool.scorer.reset_usage(),
-            notes,
-        )
-
-    def _replayed(
-        self, pool: FittedPool, search: Search, spec: EngineSpec, progress: bool
-    ) -> Search:
-        """Add directions from the Hugging Face engine, once the other has let go of its device."""
-        trials = list(search.trials)
-        rows = {i: pool.rows(trials[i].prompts, trials[i].queries) for i in search.to_replay}
-        expected = sum(pool.scorer.cost(each, necessary=True) for each in rows.values())
-        left = (self.settings.budget or np.inf) - pool.scorer.usage.tokens
-        with ExitStack() as stack:
-
-            @cache
-            def engine() -> Engine:
-                pool.engine.release()
-                return stack.enter_context(spec.opened())
-
-            stack.enter_context(showing(pool.scorer, "Robustness pass", expected, progress))
-            for index, trial in ((index, trials[index]) for index in rows):
-                if (
-                    left < np.inf
-                    and (left := left - pool.scorer.cost(rows[index], False, engine())) < 0
-                ):
-                    break
-                _, direction = pool.score(trial.prompts, trial.queries, True, engine)
-                trials[index] = replace(trial, direction=direction)
-        return replace(search, trials=trials)
+        usage = pool.scorer.reset_usage()
+        return Findings(pool, dict(raced), read, valuation, search, reported, values, usage, notes)
 
 
 def objective_for(settings: Settings, pool: FittedPool) -> Objective:
@@ -223,39 +185,3 @@ def objective_for(settings: Settings, pool: FittedPool) -> Objective:
     counts = counts[counts > 1]  # a class of one row may be a typing error
     uneven = counts.sum() ** 2 < _UNEVEN * len(counts) * np.square(counts).sum()
     return MACRO_F1 if uneven and not pool.layout.task.multiple_choice else ACCURACY
-
-
-def _relabelled(pool: FittedPool, guesses: np.ndarray) -> FittedPool:
-    """The pool with guessed labels in place of random ones. A class that is never guessed keeps
-    one of its random examples, since every prompt shows it."""
-    drawn, labels, guesses = (
-        pool.problem.labels[: len(guesses)],
-        pool.layout.task.labels,
-        guesses.copy(),
-    )
-    while len(lacking := np.setdiff1d(drawn, guesses)):
-        guesses[np.flatnonzero(drawn == lacking[0])[0]] = lacking[0]
-    pairs = zip(pool.splits.candidates, guesses.tolist(), strict=True)
-    splits = replace(pool.splits, candidates=[replace(row, label=labels[i]) for row, i in pairs])
-    return replace(pool, splits=splits).with_layout(pool.layout)
-
-
-def _replayer(engine: Engine, settings: Settings) -> tuple[EngineSpec | None, list[str]]:
-    """The engine of the robustness pass, or a note on why there can be none."""
-    if settings.robust_weight == 0:
-        return None, []
-    if engine.logprobs != "exact":
-        return None, [_CLEAN_ONLY.format("a chat endpoint gives no hidden states for robustness")]
-    try:
-        spec = engine.spec and engine.spec.for_robustness(engine.info.model)
-        if spec is None:
-            return None, [_CLEAN_ONLY.format("robustness needs the model's weights here")]
-        if engine.spec.is_remote:  # the server may fill the GPU, and stays on it
-            spec.load().close()
-        else:
-            from ameicl.engine.hf.weights import check_loadable
-
-            check_loadable(spec.checkpoint)
-    except AmeiclError as error:
-        return None, [_CLEAN_ONLY.format(f"the robustness pass cannot run ({error})")]
-    return spec, []

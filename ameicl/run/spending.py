@@ -60,9 +60,8 @@ def reserve(pool: FittedPool, settings: Settings, inputs: Inputs) -> Quote:
         endpoint.refuse_loglik()
     by_size = np.argsort(-pool.problem.example_tokens[: len(pool.examples)])
     longest = pool.program(by_size[: pool.shots])
-    # The paper's method has not scored the prompt that it chooses.
-    checked = pool.problem.dev if settings.method == "paper" else 0
-    calls = [(longest, pool.queries[: _CHECK_CALLS + checked])]
+    # The search may not have scored the prompt that it chooses on the dev rows.
+    calls = [(longest, pool.queries[: _CHECK_CALLS + pool.problem.dev])]
     if test := inputs.test:
         # The rows of the comparison: the prompt, random ones, none, and neighbours; with classes,
         # also generated answers and the readout.

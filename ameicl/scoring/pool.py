@@ -98,6 +98,16 @@ class FittedPool:
             counts_outside=self.counts_outside,
         )
 
+    def relabelled(self, guesses: np.ndarray) -> "FittedPool":
+        """With a guessed class for each candidate, in place of a random one. A class that is never
+        guessed keeps one of its examples, since every prompt shows it."""
+        drawn, classes = self.problem.labels[: len(guesses)], guesses.copy()
+        while len(lacking := np.setdiff1d(drawn, classes)):
+            classes[np.argmax(drawn == lacking[0])] = lacking[0]
+        labels = (self.layout.task.labels[each] for each in classes.tolist())
+        rows = [replace(row, label=next(labels)) for row in self.splits.candidates]
+        return replace(self, splits=replace(self.splits, candidates=rows)).with_layout(self.layout)
+
     @property
     def layout(self) -> Layout:
         return self.window.layout

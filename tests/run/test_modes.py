@@ -129,6 +129,20 @@ def test_free_text_has_neighbours(tiny_engine):
     assert len(ameicl.predict(result, rows[50:], tiny_engine, mode="neighbours").records) == 10
 
 
+def test_guessed_labels_of_an_unlabelled_pool_follow_the_dev_rows(tiny_engine):
+    rows = [
+        {"text": f"{colour} thing {n}", "label": colour}
+        for n in range(20)
+        for colour in ("red", "blue")
+    ]
+    options = {"engine": tiny_engine, "unlabelled": True, "budget": 20_000}
+    for pairing, is_right in (("guess", True), ("random", False)):
+        result = ameicl.value(
+            [{"text": r["text"]} for r in rows[10:]], rows[:10], pairing=pairing, **options
+        )
+        assert (result.values.label.tolist() == [r["label"] for r in rows[10:]]) == is_right
+
+
 def test_scores_has_every_call(tiny_run, tiny_engine):
     calls, pool = ameicl.Result.load(tiny_run.path).scores, example_rows()
     assert {row for prompt in calls.prompt for row in prompt} == set(range(len(pool)))

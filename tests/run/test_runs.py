@@ -205,7 +205,7 @@ def test_the_papers_method(tiny_engine, size):
     assert result.values.robustness.notna().all()
 
 
-@pytest.mark.parametrize("pairing", ["random", "all"])
+@pytest.mark.parametrize("pairing", ["random", "all", "guess"])
 def test_an_unlabelled_pool(files, tiny_engine, pairing):
     texts = [{"text": row["text"]} for row in example_rows()]
     options = {"engine": tiny_engine, "unlabelled": True, "pairing": pairing, "budget": 40_000}
