@@ -15,6 +15,7 @@ STABLE_SET = 20  # examples, as in the paper
 PILOT, RACE, LOCAL_SEARCH, FULL_EVALUATION = "pilot", "race", "search", "panel"
 HALVING, SUBSETS = "halving", "subsets"
 _REPLAYED_ROUNDS = 2
+DOUBTFUL = 0.5  # a label that is at least this likely to be wrong
 
 
 class BudgetTooSmall(InputError):
@@ -135,8 +136,8 @@ class Valuation:
         return np.random.default_rng([self.seed, 2])
 
     def trial(self, stage: str, prompts: np.ndarray, queries: np.ndarray) -> Trial:
-        """Score prompts, with directions in the stages that values are fitted on."""
-        robust = stage in (PILOT, RACE, SUBSETS)
+        """Score prompts, with directions in the stages that values and the choice rest on."""
+        robust = stage in (PILOT, RACE, HALVING, SUBSETS)
         return Trial(stage, prompts, queries, *self.scorer.score(prompts, queries, robust))
 
 
@@ -156,12 +157,20 @@ class Search:
     """What a method scored and found. It depends on clean scores alone."""
 
     trials: Sequence[Trial]
-    prompt: np.ndarray | None  # None if the values decide it
+    prompt: np.ndarray | None  # the choice by clean scores; None if the values decide it
     signal: bool
     budget: int | None  # the limit that it ran under
     sample: np.ndarray  # dev queries, in their own proportions, that every random prompt met
     memberships: np.ndarray | None = None  # the paper's subsets, [subsets, examples]
     rates: np.ndarray | None = None  # [subsets]
+    # Clean utilities of the prompts in the last round of halving, from all their queries.
+    final_utilities: np.ndarray | None = None
+
+    @property
+    def final(self) -> int | None:
+        """The index of that round's trial."""
+        rounds = [i for i, trial in enumerate(self.trials) if trial.stage == HALVING]
+        return None if self.final_utilities is None else rounds[-1]
 
     def _on_sample(self, *stages: str) -> list[Trial]:
         return [t.only(np.isin(t.queries[0], self.sample)) for t in of_stages(self.trials, *stages)]
@@ -187,7 +196,8 @@ class Search:
         """Indices of the trials that a second engine should give directions, most needed first."""
         random = [i for i, trial in enumerate(self.trials) if trial.stage in (PILOT, SUBSETS)]
         rounds = [i for i, trial in enumerate(self.trials) if trial.stage == RACE][::-1]
-        return [i for i in random + rounds[:_REPLAYED_ROUNDS] if self.trials[i].direction is None]
+        wanted = [*random, self.final, *rounds[:_REPLAYED_ROUNDS]]
+        return [i for i in wanted if i is not None and self.trials[i].direction is None]
 
     @property
     def reusable(self) -> list[Trial]:
@@ -207,6 +217,7 @@ class Values:
     prompt: np.ndarray
     eps: float | None
     shown: np.ndarray  # different prompts that contained each example
+    stable_order: np.ndarray | None = None  # [shots] the class of each place; None for any order
 
     @classmethod
     def combine(

@@ -1,6 +1,7 @@
-"""Robust logits are `logits + eps * direction`. This chooses eps."""
+"""Robust logits are `logits + eps * direction`. This chooses eps, and applies it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,3 +27,28 @@ def default_eps(v: Valuation, trials: Sequence[Trial]) -> float:
         if objective.per_call(logits + eps * direction, gold).mean() >= floor:
             return float(f"{eps:.3g}")
     return 0.0
+
+
+def perturbed(trials: Sequence[Trial], eps: float) -> list[Trial]:
+    """The trials with their robust logits. The first has directions, and every query.
+
+    A second engine replays only some trials. Elsewhere, a call's direction is taken to be its
+    query's usual one, plus a multiple of how far its logits lie from the usual ones.
+    """
+    first = trials[0]
+    assert first.direction is not None
+
+    def unusual(numbers: np.ndarray, usual: np.ndarray) -> np.ndarray:
+        return np.asarray(numbers - usual - (numbers - usual).mean(axis=-1, keepdims=True))
+
+    logits, direction = first.logits.mean(axis=0), first.direction.mean(axis=0)
+    x, y = unusual(first.logits, logits), unusual(first.direction, direction)
+    slope = (x * y).sum() / (np.square(x).sum() + 1e-12)
+
+    def completed(trial: Trial) -> Trial:
+        if trial.direction is not None:
+            return trial
+        at = (trial.queries[0][:, None] == first.queries[0]).argmax(axis=1)
+        return replace(trial, direction=direction[at] + slope * unusual(trial.logits, logits[at]))
+
+    return [completed(trial).perturbed(eps) for trial in trials]

@@ -17,6 +17,17 @@ def _deal(rng: np.random.Generator, items: np.ndarray, hands: np.ndarray) -> np.
     return dealt[: ends[-1]]
 
 
+def _filled(
+    rng: np.random.Generator, members: Sequence[np.ndarray], classes: np.ndarray
+) -> np.ndarray:
+    """Deal an example to each place [prompts, shots], given its class."""
+    prompts = np.empty_like(classes)
+    for label, examples in enumerate(members):
+        places = classes == label
+        prompts[places] = _deal(rng, examples, places.sum(axis=1))
+    return prompts
+
+
 def quotas(sizes: Sequence[int], shots: int) -> tuple[np.ndarray, np.ndarray]:
     """Places that each class has in every prompt, and the classes that share the places left."""
     size = np.array(sizes)
@@ -44,11 +55,15 @@ def balanced_prompts(
     if spare := shots - fixed.sum():
         extra = _deal(rng, sharing, np.full(count, spare))
         classes = np.hstack([classes, extra.reshape(count, spare)])
-    prompts = np.empty_like(classes)
-    for label, examples in enumerate(members):
-        places = classes == label
-        prompts[places] = _deal(rng, examples, places.sum(axis=1))
-    return rng.permuted(prompts, axis=1)
+    return rng.permuted(_filled(rng, members, classes), axis=1)
+
+
+def ordered_prompts(
+    rng: np.random.Generator, members: Sequence[np.ndarray], order: np.ndarray, count: int
+) -> np.ndarray:
+    """Prompts [count, shots] whose places have the classes in `order`, and that show the
+    `members` of a class equally often."""
+    return _filled(rng, members, np.tile(order, (count, 1)))
 
 
 def distinct_prompts(

@@ -127,9 +127,9 @@ def test_a_search_tells_callers_what_it_scored():
     asked = np.concatenate([queries for _, queries in search.scored(values.prompt)])
     assert len(set(asked)) == len(asked) and asked.max() >= game.problem.dev
     assert max(trial.queries.max() for trial in search.reusable) < game.problem.dev
-    robust = [i for i, trial in enumerate(search.trials) if trial.direction is not None]
+    rounds = [i for i, trial in enumerate(search.trials) if trial.stage == "race"]
     clean = replace(search, trials=[replace(t, direction=None) for t in search.trials])
-    assert (search.to_replay, clean.to_replay) == ([], [0, robust[-1], robust[-2]])
+    assert (search.to_replay, clean.to_replay) == ([], [0, search.final, rounds[-1], rounds[-2]])
     assert np.isnan(ADAPTIVE.values(game.valuation(), clean, None, 1.0).robustness).all()
 
 

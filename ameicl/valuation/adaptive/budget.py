@@ -39,7 +39,8 @@ def least_budget(problem: Problem, tuning: Tuning, unseen: np.ndarray) -> int:
 def default_budget(
     problem: Problem, tuning: Tuning, unseen: np.ndarray, prior: Sequence[Trial]
 ) -> int:
-    """The reference, tapering for long texts; more only if the pool is too large for that."""
+    """The reference, tapering for long texts; more only if the pool is too large for that.
+    What was spent before the search comes out of it."""
     reference = _reference_tokens(problem, tuning)
     usual = min(reference, max(tuning.enough_tokens, reference / 2))
     if prior:  # an update, which follows a run that may not have needed its whole budget
@@ -49,7 +50,8 @@ def default_budget(
         )
         usual = min(usual, sum(sizes)) * tuning.update_share
     cover = cover_tokens(problem, unseen, tuning.fewest_anchors * problem.call_tokens)
-    return int(max(usual, least_budget(problem, tuning, unseen) + cover))
+    least = least_budget(problem, tuning, unseen)
+    return int(max(max(usual, least + cover) - problem.spent, least))
 
 
 class BudgetedScorer:
@@ -58,13 +60,15 @@ class BudgetedScorer:
     def __init__(self, v: Valuation, budget: int, prior: Sequence[Trial]) -> None:
         self._v, self.left, self.trials = v, budget, list(prior)
 
-    def run(self, stage: str, prompts: np.ndarray, queries: np.ndarray) -> Trial | None:
-        """Score as many of the first `prompts` as the budget allows. `queries` is one row for
-        all of them, or a row for each."""
+    def run(
+        self, stage: str, prompts: np.ndarray, queries: np.ndarray, whole: bool = False
+    ) -> Trial | None:
+        """Score as many of the first `prompts` as the budget allows, or if `whole`, all or none.
+        `queries` is one row for all of them, or a row for each."""
         queries = np.broadcast_to(queries, (len(prompts), queries.shape[-1]))
         count, scorer = len(prompts) if queries.size else 0, self._v.scorer
         while count and (cost := scorer.cost(prompts[:count], queries[:count])) > self.left:
-            count = min(count - 1, count * self.left // cost)
+            count = 0 if whole else min(count - 1, count * self.left // cost)
         if not count:
             return None
         self.left -= cost
@@ -72,6 +76,5 @@ class BudgetedScorer:
         return self.trials[-1]
 
     def run_all(self, stage: str, prompts: np.ndarray, queries: np.ndarray) -> None:
-        trial = self.run(stage, prompts, queries)
-        if trial is None or len(trial.prompts) < len(prompts):
+        if self.run(stage, prompts, queries, whole=True) is None:
             raise InputError("the budget ran out before every example was shown; raise it")

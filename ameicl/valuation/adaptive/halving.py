@@ -22,14 +22,15 @@ def successive_halving(
     rng: np.random.Generator,
     finalists: np.ndarray,
     utilities: np.ndarray,
-) -> tuple[np.ndarray, bool]:
-    """The winning prompt, and whether the leaders beat random prompts and a constant answer."""
+) -> tuple[np.ndarray, np.ndarray | None, bool]:
+    """The winning prompt; the utilities of the last round's prompts, if there was a round; and
+    whether the leaders beat random prompts and a constant answer."""
     problem, tuning, evaluated = estimator.problem, estimator.tuning, scorer.trials[0].queries[0]
     chosen = varied(finalists, tuning.entrants[0])
     entrants, earlier = finalists[chosen], utilities[chosen]
     fresh = fresh_queries(estimator, rng, evaluated, entrants)
     logits = np.zeros((len(entrants), 0, problem.classes))
-    used = 0
+    used, final = 0, None
     pairs: list[tuple[np.ndarray, ...]] = []
     for done, places in enumerate(tuning.entrants):
         entrants, logits, earlier = entrants[:places], logits[:places], earlier[:places]
@@ -38,8 +39,8 @@ def successive_halving(
         each = prompts * problem.query_tokens[fresh[used:]]
         spent = np.cumsum(each + problem.prompt_tokens / tuning.calls_per_random_prompt)
         queries = fresh[used : used + min((spent <= tokens).sum(), -(-len(each) // rounds))]
-        trial = scorer.run(HALVING, entrants, queries)
-        if trial is None or len(trial.prompts) < len(entrants):
+        trial = scorer.run(HALVING, entrants, queries, whole=True)
+        if trial is None:
             continue
         used += len(queries)
         if random := _under_random_prompts(estimator, scorer, rng, queries):
@@ -48,11 +49,11 @@ def successive_halving(
             rivals = random.logits.reshape(1, -1, problem.classes)
             pairs.append((leaders, rivals, problem.gold[random.queries].reshape(1, -1)))
         logits = np.concatenate([logits, trial.logits], axis=1)
-        total = used * estimator.smoothed(fresh[:used], logits)
-        total += tuning.selected_weight * len(evaluated) * earlier
-        order = np.argsort(-total, kind="stable")
+        weights = used, tuning.selected_weight * len(evaluated)
+        final = np.average([estimator.smoothed(fresh[:used], logits), earlier], 0, weights)
+        order = np.argsort(-final, kind="stable")
         entrants, logits, earlier = entrants[order], logits[order], earlier[order]
-    return entrants[0], _has_signal(estimator, scorer.trials, pairs)
+    return entrants[0], final, _has_signal(estimator, scorer.trials, pairs)
 
 
 def _under_random_prompts(

@@ -11,8 +11,7 @@ from functools import partial
 import numpy as np
 
 from ameicl.valuation.adaptive.budget import BudgetedScorer
-from ameicl.valuation.adaptive.ppca import PPCA
-from ameicl.valuation.adaptive.queries import examples_outside
+from ameicl.valuation.adaptive.queries import contenders, next_anchors
 from ameicl.valuation.adaptive.surrogate import Estimator, Surrogate, eliminate
 from ameicl.valuation.problem import FULL_EVALUATION, LOCAL_SEARCH, Trial
 from ameicl.valuation.sampling import ascending_prompt, balanced_prompts
@@ -20,7 +19,7 @@ from ameicl.valuation.sampling import ascending_prompt, balanced_prompts
 
 @dataclass(frozen=True, eq=False)
 class _Ranking:
-    """Every prompt scored so far whose examples are in the pool and not queries, best first."""
+    """Every prompt scored so far whose examples are contenders, best first."""
 
     prompts: np.ndarray
     factors: np.ndarray
@@ -28,18 +27,20 @@ class _Ranking:
     utility: np.ndarray
 
     @classmethod
-    def of(cls, estimator: Estimator, ppca: PPCA, trials: Sequence[Trial]) -> "_Ranking":
+    def of(cls, surrogate: Surrogate, trials: Sequence[Trial]) -> "_Ranking":
+        estimator, ppca, regression = surrogate.estimator, surrogate.ppca, surrogate.regression
         rows, smoothed = [], partial(estimator.smoothed, ppca.queries)
         for trial in sorted(trials, key=lambda trial: -trial.queries.shape[1]):
-            factors, covariance = ppca.infer(trial.queries[0], trial.logits)
+            prior = regression.predict(trial.prompts), regression.unexplained + 1e-9
+            factors, covariance = ppca.infer(trial.queries[0], trial.logits, *prior)
             if full := trial.queries.shape[1] == len(ppca.queries):
-                utility = estimator.smoothed(trial.queries[0], trial.logits, ppca.noise / 2)
+                utility = estimator.smoothed(trial.queries[0], trial.logits, ppca.noise)
             else:
                 utility = ppca.predict(smoothed, factors, ppca.variance(covariance))
             rows.append((trial.prompts, factors, np.full(len(factors), full), utility))
         prompts, factors, evaluated, utility = map(np.concatenate, zip(*rows, strict=True))
         best_known = np.unique(prompts, axis=0, return_index=True)[1]
-        allowed = np.isin(prompts[best_known], examples_outside(estimator.problem, ppca.queries))
+        allowed = np.isin(prompts[best_known], contenders(estimator.problem, ppca.queries))
         best_known = best_known[allowed.all(axis=1)]
         order = best_known[np.argsort(-utility[best_known], kind="stable")]
         return cls(prompts[order], factors[order], evaluated[order], utility[order])
@@ -63,26 +64,36 @@ def varied(prompts: np.ndarray, count: int, seen: set[bytes] | None = None) -> n
 
 
 def local_search(
-    estimator: Estimator, scorer: BudgetedScorer, rng: np.random.Generator, anchors: np.ndarray
+    estimator: Estimator, scorer: BudgetedScorer, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The leading prompts, best first, and their expected utilities."""
     problem, tuning, queries = estimator.problem, estimator.tuning, scorer.trials[0].queries[0]
+
+    def refit() -> tuple[Surrogate, _Ranking]:
+        surrogate = estimator.surrogate(estimator.ppca(scorer.trials), scorer.trials)
+        return surrogate, _Ranking.of(surrogate, scorer.trials)
+
+    (surrogate, ranking), calls = refit(), tuning.search_anchors[problem.classes > 2]
+    child_cost = problem.tokens_for(
+        next_anchors(estimator, surrogate.ppca, scorer.trials, calls, 0)
+    )
     tokens, full_cost = scorer.left * tuning.search_share, problem.tokens_for(queries)
     evaluations = max(2, int(tuning.full_evaluation_share * tokens / full_cost))
-    children = int(max(tokens - evaluations * full_cost, 0) / problem.tokens_for(anchors))
+    children = int(max(tokens - evaluations * full_cost, 0) / child_cost)
     generations = int(np.clip(children // tuning.parents, 1, tuning.generations))
     for generation in range(generations):
-        ppca = estimator.ppca(scorer.trials)
-        ranking = _Ranking.of(estimator, ppca, scorer.trials)
-        proposals = _propose(estimator.surrogate(ppca, scorer.trials), ranking, rng)
+        proposals = _propose(surrogate, ranking, rng)
         seen = {prompt.tobytes() for prompt in ranking.prompts}
         count = np.clip(children // generations, 1, tuning.most_children)
+        anchors = next_anchors(estimator, surrogate.ppca, scorer.trials, calls, 0)
         scorer.run(LOCAL_SEARCH, proposals[varied(proposals, count, seen)], anchors)
-        ranking = _Ranking.of(estimator, ppca, scorer.trials)
+        surrogate, ranking = refit()
         due = (evaluations + generation) // generations
         waiting = ranking.prompts[~ranking.evaluated][: tuning.choice * due]
         scorer.run(FULL_EVALUATION, waiting[varied(waiting, min(due, tuning.parents))], queries)
-    ranking = _Ranking.of(estimator, estimator.ppca(scorer.trials), scorer.trials)
+        ranking = _Ranking.of(surrogate, scorer.trials)
+    if not len(ranking.prompts):  # the budget ran out, and every prompt so far shows a doubtful row
+        return proposals[:1], np.zeros(1)
     return ranking.prompts[: tuning.finalists], ranking.utility[: tuning.finalists]
 
 
@@ -90,7 +101,7 @@ def _propose(surrogate: Surrogate, ranking: _Ranking, rng: np.random.Generator) 
     """The paper's ordering of the best examples, then new prompts by their predicted utility."""
     estimator, regression, ppca = surrogate.estimator, surrogate.regression, surrogate.ppca
     problem, tuning = estimator.problem, estimator.tuning
-    allowed = examples_outside(problem, ppca.queries)
+    allowed = contenders(problem, ppca.queries)
     shortlist = eliminate([(1.0, surrogate)], tuning.shortlist * problem.stable_per_class, allowed)
     members, utilities = problem.by_class(shortlist), np.zeros(problem.size)
     utilities[shortlist] = surrogate.utilities(shortlist)

@@ -1,19 +1,22 @@
 """The adaptive method: a pilot, a race of examples, local search, then successive halving."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 
 from ameicl.valuation.adaptive.budget import BudgetedScorer, default_budget, least_budget
+from ameicl.valuation.adaptive.choice import chosen_prompt, stable_set
 from ameicl.valuation.adaptive.halving import successive_halving
 from ameicl.valuation.adaptive.local_search import local_search
-from ameicl.valuation.adaptive.race import pilot, race, random_prompt_trials
-from ameicl.valuation.adaptive.surrogate import Estimator, Surrogate, eliminate
+from ameicl.valuation.adaptive.race import cover, pilot, race, random_prompt_trials
+from ameicl.valuation.adaptive.surrogate import Estimator
 from ameicl.valuation.adaptive.tuning import Tuning
 from ameicl.valuation.problem import (
+    FULL_EVALUATION,
+    LOCAL_SEARCH,
     PILOT,
+    RACE,
     BudgetTooSmall,
     Search,
     Trial,
@@ -22,7 +25,7 @@ from ameicl.valuation.problem import (
     of_stages,
     times_shown,
 )
-from ameicl.valuation.robustness import default_eps
+from ameicl.valuation.robustness import default_eps, perturbed
 
 
 @dataclass(frozen=True)
@@ -59,31 +62,33 @@ class Adaptive:
         sample = (
             scorer.trials[0].queries[0] if scorer.trials else pilot(estimator, scorer, pilot_rng)
         )
-        ppca = estimator.ppca(scorer.trials[:1])
-        count = self.tuning.anchors[v.problem.classes > 2]  # more classes, more numbers in a call
-        # Every example is shown on the anchors, so none of them may be a pool row.
-        anchors = ppca.anchors(v.problem.query_tokens[ppca.queries], 2 * count, sample)
-        race(estimator, scorer, race_rng, self._unseen(v), anchors[:count])
-        finalists, utilities = local_search(estimator, scorer, search_rng, anchors)
-        prompt, signal = successive_halving(estimator, scorer, halving_rng, finalists, utilities)
-        return Search(scorer.trials, prompt, signal, budget, sample)
+        if len(unseen := self._unseen(v)):
+            cover(estimator, scorer, race_rng, unseen)
+        race(estimator, scorer, race_rng)
+        finalists = local_search(estimator, scorer, search_rng)
+        prompt, final, signal = successive_halving(estimator, scorer, halving_rng, *finalists)
+        return Search(scorer.trials, prompt, signal, budget, sample, final_utilities=final)
 
     def values(self, v: Valuation, search: Search, eps: float | None, weight: float) -> Values:
-        problem, estimator = v.problem, Estimator(v.problem, v.weighted, self.tuning)
-
-        def fit(trials: Sequence[Trial]) -> Surrogate:
-            random = random_prompt_trials(trials)
-            return estimator.surrogate(estimator.ppca(trials), random, self.tuning.value_updates)
-
-        surrogates = [(1.0, fit(search.trials))]
-        robust = [trial for trial in search.trials if trial.direction is not None]
-        if of_stages(robust, PILOT):
+        estimator, trials = Estimator(v.problem, v.weighted, self.tuning), search.trials
+        fitted = [of_stages(trials, PILOT, RACE, LOCAL_SEARCH, FULL_EVALUATION)]
+        if trials[0].direction is not None:
             # The last round's prompts lead chance clearly even where random ones barely do.
-            random = random_prompt_trials(robust)
-            eps = default_eps(v, [random[0], random[-1]]) if eps is None else eps
-            surrogates.append((weight, fit([trial.perturbed(eps) for trial in robust])))
-        clean, *rest = (v.objective.points * np.array(each.values()) for _, each in surrogates)
-        stable_set = eliminate(surrogates, problem.stable_per_class)
-        assert search.prompt is not None
-        shown, perturbed = times_shown(problem, search.trials), rest[0] if rest else None
-        return Values.combine(clean, perturbed, weight, eps, stable_set, search.prompt, shown)
+            measured = [t for t in random_prompt_trials(trials) if t.direction is not None]
+            eps = default_eps(v, [measured[0], measured[-1]]) if eps is None else eps
+            fitted.append(perturbed(fitted[0], eps))
+
+        sparse = replace(self.tuning, l1_ratio=self.tuning.value_l1_ratio)
+        valuer, updates = Estimator(v.problem, v.weighted, sparse), self.tuning.value_updates
+        effects, surrogates = [], []
+        for share, each in zip((1.0, weight), fitted, strict=False):
+            ppca = estimator.ppca(each)
+            found = valuer.surrogate(ppca, random_prompt_trials(each), updates).values()
+            effects.append(v.objective.points * np.array(found))
+            surrogates.append((share, estimator.surrogate(ppca, each)))
+        prompt = chosen_prompt(estimator, search, eps, weight)
+        members, order = stable_set(surrogates, prompt)
+        clean, robust, *_ = *effects, None
+        shown = times_shown(v.problem, trials)
+        values = Values.combine(clean, robust, weight, eps, members, prompt, shown)
+        return replace(values, stable_order=order)

@@ -12,6 +12,7 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import ElasticNet
 
+from ameicl.valuation.adaptive.trust import example_features
 from ameicl.valuation.adaptive.tuning import Tuning
 from ameicl.valuation.problem import Problem
 
@@ -25,7 +26,9 @@ class Design:
     def __init__(self, problem: Problem, tuning: Tuning) -> None:
         self.problem, self.tuning = problem, tuning
         count, classes, shots = len(problem.labels), problem.classes, problem.shots
-        features = sparse.csr_array(problem.features)
+        self.descriptions = example_features(problem)
+        features = sparse.csr_array(self.descriptions)
+        kinds = features.shape[1]
         if classes <= tuning.most_classes_with_features:
             features = sparse.hstack(
                 [features * (problem.labels == c)[:, None] for c in range(classes)], "csr"
@@ -35,6 +38,12 @@ class Design:
         width = features.shape[1]
         sizes = [count, 2 * count, width, 2 * width, classes * shots + self.patterns + 1]
         self.blocks = np.repeat(np.arange(len(sizes)), sizes)
+        # A few features matter and most do not, so each has a penalty of its own.
+        self.groups = self.blocks.copy()
+        self.groups[self.blocks == _FEATURE] = len(sizes) + np.arange(width) % kinds
+        self.groups[self.blocks == _FEATURE_AT_END] = (
+            len(sizes) + kinds + np.arange(2 * width) % kinds
+        )
 
     def _indicators(self, columns: np.ndarray, width: int) -> sparse.csr_array:
         starts = np.arange(len(columns) + 1, dtype=np.int32) * columns.shape[1]
@@ -55,12 +64,22 @@ class Design:
         orders = self._indicators(np.hstack(order), offset + self.patterns + 1)
         return sparse.hstack([*shown, *(part @ self.features for part in shown), orders], "csr")
 
-    def per_example(self, coefficients: np.ndarray, power: int = 1) -> np.ndarray:
-        """Each example's effect in a random place, or with `power` 2 the variance of that."""
+    def per_example(
+        self, coefficients: np.ndarray, power: int = 1, order: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Each example's effect in a random place, or with `power` 2 the variance of that. Given
+        the `order` of the classes, the place is one of its class's."""
         own, ends, traits, trait_ends = (coefficients[self.blocks == b] for b in range(_ORDER))
-        chance = self.problem.shots**-power
-        own = own + chance * sum(np.split(ends, 2))
-        return own + self.features.power(power) @ (traits + chance * sum(np.split(trait_ends, 2)))
+        labels, features = self.problem.labels[:, None], self.features.power(power)
+        total = own + features @ traits
+        for place, end, trait in zip(
+            (0, -1), np.split(ends, 2), np.split(trait_ends, 2), strict=True
+        ):
+            chance: np.ndarray | float = 1 / self.problem.shots
+            if order is not None:
+                chance = (labels == order[place]) / (order == order[place]).sum()
+            total += chance**power * (end + features @ trait)
+        return np.asarray(total)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,13 +93,18 @@ class Regression:
         return np.asarray(self.design.matrix(prompts) @ self.coefficients)
 
 
-def regress(design: Design, prompts: np.ndarray, factors: np.ndarray, updates: int) -> Regression:
-    """Fit each factor; `updates` times, the penalties are re-estimated and it is fitted again."""
+def regress(
+    design: Design, prompts: np.ndarray, factors: np.ndarray, errors: np.ndarray, updates: int
+) -> Regression:
+    """Fit each factor, which was measured with `errors` of this variance; `updates` times, the
+    penalties are re-estimated and it is fitted again."""
     matrix = design.matrix(prompts).tocsc()
     squares = matrix.power(2)
-    expected = design.tuning.block_shares / (np.bincount(design.blocks, squares.mean(0)) + 1e-9)
+    shares = design.tuning.block_shares / (np.bincount(design.blocks, squares.mean(0)) + 1e-9)
+    expected = np.ones(design.groups.max() + 1)
+    expected[design.groups] = shares[design.blocks]
     used = np.flatnonzero(np.diff(matrix.indptr))
-    matrix, squares, blocks = matrix[:, used], squares[:, used], design.blocks[used]
+    matrix, squares, blocks = matrix[:, used], squares[:, used], design.groups[used]
     coefficients = np.zeros((len(design.blocks), factors.shape[1]))
     variances = np.zeros_like(coefficients)
     unexplained = np.zeros(factors.shape[1])
@@ -90,9 +114,9 @@ def regress(design: Design, prompts: np.ndarray, factors: np.ndarray, updates: i
             standard = (target - centre) / sd
             fit = _fit_one(matrix, squares, blocks, standard, expected, updates, design.tuning)
             coefficients[used, index] = fit.coefficients * sd
-            variances[:, index] = fit.priors[design.blocks] * sd**2
+            variances[:, index] = fit.priors[design.groups] * sd**2
             variances[used, index] = fit.variances * sd**2
-            unexplained[index] = fit.noise * sd**2
+            unexplained[index] = max(fit.noise * sd**2 - errors[index], fit.noise * sd**2 / 4)
         coefficients[-1, index] += centre
     return Regression(design, coefficients, variances, unexplained)
 
@@ -151,7 +175,7 @@ def _posterior_variances(
     To one example, the uncertain effects of a prompt's other examples are more noise, which a few
     rounds of message passing settle. The few dense columns are then solved exactly.
     """
-    split = np.searchsorted(blocks, _FEATURE)
+    split = np.count_nonzero(blocks < _FEATURE)
     ends = squares.indptr[: split + 1]
     rows, columns = squares.indices[: ends[-1]], np.repeat(np.arange(split), np.diff(ends))
     others = priors[columns]  # each entry's variance, given every prompt but its own

@@ -1,7 +1,7 @@
 """A surrogate model of utility: examples -> factors (regression) -> logits (PPCA) -> objective."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,10 +9,11 @@ from scipy.linalg import hadamard
 
 from ameicl.valuation.adaptive.ppca import PPCA
 from ameicl.valuation.adaptive.regression import Design, Regression, regress
+from ameicl.valuation.adaptive.trust import ease
 from ameicl.valuation.adaptive.tuning import Tuning
 from ameicl.valuation.objectives import Objective
 from ameicl.valuation.problem import FULL_EVALUATION, PILOT, Problem, Trial, of_stages
-from ameicl.valuation.sampling import balanced_prompts, best_of_each_class, quotas
+from ameicl.valuation.sampling import balanced_prompts, best_of_each_class, ordered_prompts, quotas
 
 
 class Estimator:
@@ -24,13 +25,24 @@ class Estimator:
 
     def ppca(self, trials: Sequence[Trial]) -> PPCA:
         full = of_stages(trials, PILOT, FULL_EVALUATION)
-        logits = np.concatenate([trial.logits for trial in full])
-        return PPCA.fit(full[0].queries[0], logits, self.tuning.most_components)
+        logits, queries = np.concatenate([trial.logits for trial in full]), full[0].queries[0]
+        known = self.problem.gold[queries], ease(self.problem, queries)
+        return PPCA.fit(queries, logits, *known, self.tuning.most_components)
 
     def surrogate(self, ppca: PPCA, trials: Sequence[Trial], updates: int = 1) -> "Surrogate":
         prompts = np.concatenate([trial.prompts for trial in trials])
-        factors = np.concatenate([ppca.infer(t.queries[0], t.logits)[0] for t in trials])
-        return Surrogate(self, ppca, regress(self.design, prompts, factors, updates))
+        factors, errors = zip(*(ppca.measure(t.queries[0], t.logits) for t in trials), strict=True)
+        error = np.average(errors, axis=0, weights=list(map(len, factors)))
+        return Surrogate(
+            self, ppca, regress(self.design, prompts, np.vstack(factors), error, updates)
+        )
+
+    def orders(self, examples: np.ndarray) -> np.ndarray:
+        """The different orders of classes [orders, shots] in random prompts of these examples."""
+        problem, rng = self.problem, np.random.default_rng(0)
+        members, count = problem.by_class(examples), self.tuning.context_prompts
+        orders = problem.labels[balanced_prompts(rng, members, problem.shots, count)]
+        return np.asarray(orders[np.sort(np.unique(orders, axis=0, return_index=True)[1])])
 
     def expected(self, queries: np.ndarray, logits: np.ndarray, variance: np.ndarray) -> np.ndarray:
         return self.objective.expected(logits, self.problem.gold[queries], variance)
@@ -53,16 +65,17 @@ class Surrogate:
     estimator: Estimator
     ppca: PPCA
     regression: Regression
+    order: np.ndarray | None = None  # of the classes in the prompts that it averages over, or any
 
     @cached_property
     def effects(self) -> np.ndarray:
         """What each example adds to a prompt's factors, [examples, factors]."""
-        return self.estimator.design.per_example(self.regression.coefficients)
+        return self.estimator.design.per_example(self.regression.coefficients, 1, self.order)
 
     @cached_property
     def errors(self) -> np.ndarray:
         """Standard errors of `effects`."""
-        return np.sqrt(self.estimator.design.per_example(self.regression.variances, power=2))
+        return np.sqrt(self.estimator.design.per_example(self.regression.variances, 2, self.order))
 
     def _among(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For random prompts of these examples: the mean factors [examples, factors] with each
@@ -73,7 +86,11 @@ class Surrogate:
         typical = np.zeros((problem.classes, self.effects.shape[1]))
         for label, each in enumerate(members):
             typical[label] = self.effects[each].mean(axis=0) if len(each) else 0
-        prompts = balanced_prompts(np.random.default_rng(0), members, problem.shots, count)
+        rng = np.random.default_rng(0)
+        if self.order is None:
+            prompts = balanced_prompts(rng, members, problem.shots, count)
+        else:
+            prompts = ordered_prompts(rng, members, self.order, count)
         drawn = self.regression.predict(prompts)
         # The draws only have to average over orders: the examples' mean is known exactly.
         luck = (self.effects[prompts] - typical[problem.labels[prompts]]).sum(axis=1)
@@ -92,20 +109,26 @@ class Surrogate:
 
     def values(self) -> tuple[np.ndarray, np.ndarray]:
         """Each example's marginal effect in the whole pool, and its standard error."""
-        problem = self.estimator.problem
-        factors, variance = self._among(np.arange(problem.size))
-        # Orthogonal signs stand in for random draws from each example's posterior.
-        signs = hadamard(8)[:, np.arange(factors.shape[1]) % 8]
-        error = self.errors[: problem.size]
-        draws = np.array([self._utility(factors + s * error, variance) for s in (*signs, *-signs)])
-        value = draws.mean(axis=0)
+        problem, tuning = self.estimator.problem, self.estimator.tuning
+        everyone, labels = np.arange(problem.size), problem.labels[: problem.size]
+        # What an example's own bias costs depends on the bias of the order that it is shown in.
+        orders = self.estimator.orders(everyone)
+        if problem.classes <= problem.shots and len(orders) <= tuning.most_averaged_orders:
+            each = [replace(self, order=order).utilities(everyone) for order in orders]
+            value = np.average(each, 0, (orders[:, :, None] == labels).sum(axis=1))
+        else:
+            value = self.utilities(everyone)
         for members in problem.by_class():
             value[members] -= value[members].mean() if len(members) else 0
-        return value, draws.std(axis=0)
+        # Orthogonal signs stand in for random draws from each example's posterior.
+        factors, variance = self._among(everyone)
+        signs, error = hadamard(8)[:, 1 + np.arange(factors.shape[1]) % 7], self.errors[everyone]
+        draws = [self._utility(factors + each * error, variance) for each in signs]
+        return value, tuning.misfit * np.std(draws, axis=0)
 
 
 def eliminate(
-    surrogates: Sequence[tuple[float, Surrogate]], per_class: int, among: np.ndarray | None = None
+    surrogates: Sequence[tuple[float, Surrogate]], per_class: int, among: np.ndarray
 ) -> np.ndarray:
     """Backward elimination to `per_class` examples a class, by the surrogates' weighted utilities.
 
@@ -116,8 +139,9 @@ def eliminate(
     sizes = [len(members) for members in problem.by_class(among)]
     # Where a class is too small for its places in a prompt, the others fill them.
     per_class = max(per_class, int(quotas(sizes, problem.shots)[0].max()) + 1)
-    examples = np.arange(problem.size) if among is None else among
-    scores = np.zeros(len(problem.labels))
+    if (order := surrogates[0][1].order) is not None:
+        per_class = max(per_class, int(np.bincount(order).max()))
+    examples, scores = among, np.zeros(len(problem.labels))
     while True:
         members = problem.by_class(examples)
         largest = max(map(len, members))

@@ -1,0 +1,49 @@
+"""The chosen prompt and the stable set, from stored scores, by clean and robust utility."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ameicl.valuation.adaptive.surrogate import Estimator, Surrogate, eliminate
+from ameicl.valuation.adaptive.trust import trusted_examples
+from ameicl.valuation.problem import Search
+
+
+def chosen_prompt(
+    estimator: Estimator, search: Search, eps: float | None, weight: float
+) -> np.ndarray:
+    """The finalist with the most clean utility plus `weight` times robust utility."""
+    assert search.prompt is not None
+    final = None if search.final is None else search.trials[search.final]
+    if final is None or final.direction is None or eps is None:
+        return search.prompt
+    # Only the last round needs directions: what a perturbation costs varies little by query.
+    before, after = (
+        estimator.smoothed(t.queries[0], t.logits) for t in (final, final.perturbed(eps))
+    )
+    utilities = (1 + weight) * search.final_utilities - weight * (before - after)
+    return np.asarray(final.prompts[utilities.argmax()])
+
+
+def stable_set(
+    surrogates: Sequence[tuple[float, Surrogate]], prompt: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The examples, and the order of classes, whose prompts have the most weighted utility.
+
+    An order brings a label bias of its own, which its set must cancel. So a set is narrowed for
+    the chosen prompt's order, and for each of a few others.
+    """
+    estimator = surrogates[0][1].estimator
+    problem, tuning = estimator.problem, estimator.tuning
+    listed = tuning.stable_shortlist * problem.stable_per_class
+    shortlist = np.union1d(prompt, eliminate(surrogates, listed, trusted_examples(problem)))
+    others = estimator.orders(shortlist)[: tuning.stable_orders // problem.classes**2]
+    orders = np.unique(np.vstack([problem.labels[prompt], others]), axis=0)
+
+    def narrowed(order: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        ordered = [(weight, replace(each, order=order)) for weight, each in surrogates]
+        members = eliminate(ordered, problem.stable_per_class, shortlist)
+        return sum(w * each.utilities(members).mean() for w, each in ordered), members, order
+
+    return max(map(narrowed, orders), key=lambda found: found[0])[1:]
