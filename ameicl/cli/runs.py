@@ -35,7 +35,13 @@ def register(commands: Any) -> None:
         help="never exceeded (default: a tenth of the paper's)",
     )
     parser.add_argument(
-        "--metric", metavar="NAME", help="accuracy; for free text loglik, exact, bleu or rouge"
+        "--metric",
+        metavar="NAME",
+        help="accuracy, macro-f1 (the default for uneven classes) or balanced-accuracy; "
+        "for free text loglik, exact, bleu or rouge",
+    )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="FILE", help="your own prompt, as text or JSON messages"
     )
     parser.add_argument(
         "--eps",
@@ -83,7 +89,10 @@ def register(commands: Any) -> None:
 
     parser = options.command_on_a_run(commands, "export", export)
     parser.add_argument(
-        "--format", required=True, metavar="NAME", help="text, messages, langchain, dspy or lm-eval"
+        "--format",
+        required=True,
+        metavar="NAME",
+        help="text, messages, openai, langchain, dspy or lm-eval",
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
     parser.add_argument("--overwrite", action="store_true")
@@ -103,7 +112,8 @@ def value(arguments: Namespace) -> None:
     if arguments.dry_run:
         plan = pipeline.forecast(arguments.pool, arguments.dev, spec, options.settings(arguments))
         print(
-            f"{plan.examples:,} examples, {plan.shots} shots: about {plan.tokens:,} tokens and "
+            f"{plan.examples:,} examples, {plan.shots} shots: about "
+            f"{plan.tokens + plan.comparison_tokens:,} tokens and "
             f"{duration(plan.seconds)}, projected from {plan.tokens_per_second:,.0f} tokens/s."
         )
     elif arguments.out is None:
@@ -137,7 +147,7 @@ def example(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Test many prompts from a run's stable set: their mean, spread and worst."""
     from ameicl.data.files import write_text
-    from ameicl.reporting.summary import figure
+    from ameicl.reporting.advice import figure, objective_name
     from ameicl.run.evaluate import evaluate as evaluated
     from ameicl.run.reopen import spec_of
     from ameicl.run.result import Run
@@ -146,7 +156,8 @@ def evaluate(arguments: Namespace) -> None:
     spec = spec_of(result, **options.engine_options(arguments))
     found = evaluated(result, arguments.test, spec, arguments.prompts, encoding=arguments.encoding)
     print(
-        f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: mean "
+        f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: "
+        f"mean {objective_name(result)} "
         f"{figure(result, found['mean'])}, std {found['std']:.1f}, "
         f"worst {figure(result, found['worst'])}. Chosen prompt: {figure(result, found['chosen'])}."
     )

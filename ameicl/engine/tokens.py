@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from ameicl.engine.base import Engine, Frame, Generation, Prefix, Request
 from ameicl.engine.chat import ChatTemplate
 from ameicl.engine.encoding import Encoder
-from ameicl.engine.job import Ids, Job, Labels, Readings, length, pack
+from ameicl.engine.greedy import Answer
+from ameicl.engine.job import Ids, Job, Labels, Readings, length, shared_length
 from ameicl.errors import EngineError, InputError
 
 # Ids that are spelled out in full at one time (4 bytes each), however large the request.
@@ -48,6 +49,8 @@ class TokenEngine(Engine):
         """Raise InputError if the job cannot be scored as it stands."""
         if (job.gold is not None or job.hidden) and not self.has_hidden_states:
             raise InputError(f"robustness needs hidden states, which {self.name} does not give")
+        if job.layers and not self.layers:
+            raise InputError(f"{self.name} cannot read the layers of {self.info.model}")
         for context, labels in zip(job.contexts, job.labels, strict=True):
             if not context:
                 raise InputError("there is no token before the label: prefix and query are empty")
@@ -124,8 +127,9 @@ class TokenEngine(Engine):
 
         return lru_cache(1024)(answers)
 
-    def job(self, requests: Sequence[Request], **wanted: Any) -> Job:
+    def job(self, requests: Sequence[Request], pooled: bool = False, **wanted: Any) -> Job:
         contexts: list[Ids] = []
+        starts: list[int] = []
         label_sets: list[Labels] = []
         for request in requests:
             # A chat template writes its own beginning-of-sequence token, or goes without.
@@ -134,8 +138,13 @@ class TokenEngine(Engine):
             ids, sets = self.encoder.calls(*texts, add_bos=is_plain)
             contexts += ids
             label_sets += sets
+            if pooled:
+                head = self.encoder.encode(texts[0])
+                head = self.encoder.start(head) if is_plain else head
+                # The first position of all holds a huge state that says nothing of the text.
+                starts += [min(max(shared_length(head, x), 1), length(x) - 1) for x in ids]
         gold = [each for request in requests for each in request.gold or ()]
-        return Job(contexts, label_sets, gold or None, **wanted)
+        return Job(contexts, label_sets, gold or None, pooled_from=starts or None, **wanted)
 
     def requests(self, *arguments: Any, **named: Any) -> Iterator[list[Request]]:
         for part in super().requests(*arguments, **named):
@@ -179,24 +188,24 @@ class TokenEngine(Engine):
         texts = self.encoder.joined(str(spelled.prefix), spelled.queries)
         return list(map(self.encoder.start, texts)) if isinstance(request.prefix, str) else texts
 
-    def generate(self, requests: Sequence[Request], steps: int) -> Generation:
+    def generate(
+        self, requests: Sequence[Request], steps: int, guesses: Sequence[int] | None = None
+    ) -> Generation:
+        """With `guesses`, each call's likeliest label, only answers that are labels matter. A
+        guess is verified in one job, and an answer stops once it cannot become a label."""
         contexts = [ids for request in requests for ids in self._prompt_ids(request)]
-        decode = self.encoder.decode
         stop = "\n" if isinstance(requests[0].prefix, str) else None
-        written: list[list[int]] = [[] for _ in contexts]
-        active, tokens = list(range(len(contexts))), 0
-        for _ in range(steps):
-            texts = [contexts[i] + pack(written[i]) for i in active]
-            readings = self.run(Job(texts, [_ANY_TOKEN] * len(texts), top=True))
+        answers = [Answer(self.encoder, ids, steps, self.info.context, stop) for ids in contexts]
+        if guesses is not None:
+            calls = [(self.frame(r.prefix).space, each) for r in requests for each in r.labels]
+            for answer, (space, labels), guess in zip(answers, calls, guesses, strict=True):
+                answer.labels = [space + label for label in (labels[guess], *labels)]
+        tokens = 0
+        while active := [(each, texts) for each in answers if (texts := each.next_contexts())]:
+            asked = [ids for _, texts in active for ids in texts]
+            readings = self.run(Job(asked, [_ANY_TOKEN] * len(asked), top=True))
             tokens += readings.computed_tokens
-            going = []
-            best = readings.arrays["top_token"].tolist()
-            for i, ids, token in zip(active, texts, best, strict=True):
-                if token not in self.encoder.special_ids:
-                    written[i].append(token)
-                    stopped = stop is not None and stop in decode(written[i])
-                    going += [] if stopped or length(ids) + 2 > self.info.context else [i]
-            if not (active := going):
-                break
-        answers = (text.partition(stop)[0] if stop else text for text in map(decode, written))
-        return Generation([answer.strip() for answer in answers], tokens)
+            best = iter(readings.arrays["top_token"].tolist())
+            for answer, texts in active:
+                answer.extend(texts, list(islice(best, len(texts))))
+        return Generation([answer.text for answer in answers], tokens)

@@ -1,6 +1,7 @@
 """The one runner behind every study. Scores are stored, so an interrupted study resumes."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +16,7 @@ from ameicl.bench.output import Records
 from ameicl.bench.quality import compare
 from ameicl.bench.quality.arena import Arena, Prompt, Selection
 from ameicl.bench.quality.datasets import find_split, load_task, sampled, with_pool
-from ameicl.bench.quality.methods.search import experiment, method_of
+from ameicl.bench.quality.methods.search import experiment, method_of, selection_of
 from ameicl.bench.quality.studies import Condition, Study
 from ameicl.data.splits import classes_of, usable
 from ameicl.data.table import read_table
@@ -57,6 +58,9 @@ def _inputs(condition: Condition) -> Inputs:
             ]
         )
     inputs = with_pool(inputs, kept.tolist())
+    if condition.test_typos:
+        rng = np.random.default_rng(0)
+        return replace(inputs, test=[with_typos(row, rng) for row in inputs.test or ()])
     if condition.test_folder is None:
         return inputs
     if (path := find_split(condition.test_folder, "test")) is None:
@@ -67,18 +71,32 @@ def _inputs(condition: Condition) -> Inputs:
     )
 
 
+def with_typos(example: Example, rng: np.random.Generator) -> Example:
+    """Two neighbouring letters change places in a quarter of the words of four letters or more."""
+
+    def mistype(word: re.Match[str]) -> str:
+        text, at = word[0], rng.integers(1, len(word[0]) - 1)
+        swapped = text[:at] + text[at + 1] + text[at] + text[at + 2 :]
+        return swapped if rng.random() < 0.25 else text
+
+    fields = {name: re.sub(r"\w{4,}", mistype, text) for name, text in example.fields.items()}
+    return replace(example, fields=fields)
+
+
 def _valued(arena: Arena, condition: Condition, done: Findings) -> Selection:
     values = done.values
     if condition.ranking != "value":
         if np.isnan(scores := getattr(values, condition.ranking)).all():
             raise InputError("this study needs robust scores, which this engine does not give")
         return arena.by_scores(scores)
+    if condition.order is None:
+        return selection_of(arena, done)
     prompts, single = arena.draw(values.stable_set), values.prompt
     if condition.order in ("ascending", "descending"):
         ordered = [p[np.argsort(values.value[p], kind="stable")] for p in (*prompts, single)]
         step = 1 if condition.order == "ascending" else -1
         prompts, single = np.array(ordered)[:-1, ::step], ordered[-1][::step]
-    elif condition.order == "random":
+    else:
         single = arena.rng("order").permutation(single)
     return arena.select(prompts, single)
 
@@ -129,14 +147,19 @@ def run_study(
     all_inputs = [_inputs(condition) for _, condition in conditions]
     if study.multiple_choice and not all_inputs[0].splits.task.multiple_choice:
         raise InputError(f"the rows in {base.folder} have no options of their own")
-    records = []
+    records, chosen_under = [], None
     with base.engine.opened() as engine, compare.cached_scores(cache, engine) as store:
         for (level, condition), inputs in zip(conditions, all_inputs, strict=True):
             log.info("%s: %r", study.axis, level)
             arena = compare.open_arena(
                 inputs, engine, store, condition.settings, condition.protocol
             )
-            done = experiment(arena, condition.variant or method_of(arena, method))
+            choosing = replace(
+                condition, test_eps=0.0, test_typos=False, test_folder=None, test_model=None
+            )
+            if choosing != chosen_under:  # levels that differ only in their test share a run
+                done = experiment(arena, condition.variant or method_of(arena, method))
+                chosen_under = choosing
             if study.per_example:
                 about = compare.describe(arena)
                 return [record | {"model": about["model"]} for record in _per_example(arena, done)]
@@ -174,15 +197,6 @@ def run_study(
                         }
                     )
     return records
-
-
-def columns(records: Records) -> dict[str, str]:
-    if "level" not in records[0]:
-        return {"row": "d", "value": ".2f", "length": "d", "perplexity": ".1f"}
-    figures = dict.fromkeys(("mean", "std", "worst", "single"), ".1f")
-    return {"level": "", "method": "", "tokens": ",", **figures} | (
-        {"mse": ".2g"} if "mse" in records[-1] else {}
-    )
 
 
 def panels(study: Study, records: Records) -> dict[str, Callable[[Any], None]]:

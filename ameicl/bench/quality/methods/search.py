@@ -5,10 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from ameicl.bench.quality.arena import Arena, Selection
+from ameicl.programs.embedding import load_embedder
 from ameicl.run.experiment import Experiment, Findings
 from ameicl.valuation.methods import Method, find_method
 from ameicl.valuation.paper import Paper
 from ameicl.valuation.sampling import balanced_prompts
+
+
+def zero_shot(arena: Arena) -> Selection:
+    return Selection([], single=[])
 
 
 def vanilla(arena: Arena) -> Selection:
@@ -16,14 +21,22 @@ def vanilla(arena: Arena) -> Selection:
 
 
 def random_subset(arena: Arena) -> Selection:
-    return arena.by_scores(np.zeros(arena.problem.size))
+    return arena.by_scores(arena.rng("ties").random(arena.problem.size))
+
+
+def adaptive_tokens(arena: Arena) -> int:
+    """What the adaptive method spends on this pool and seed. Nobody is charged for finding out."""
+    if arena.adaptive_tokens is None:
+        valued(arena, "adaptive")
+        arena.scorer.reset_usage()
+    assert arena.adaptive_tokens is not None
+    return arena.adaptive_tokens
 
 
 def best_of_n_prompts(arena: Arena) -> np.ndarray:
-    """As many random prompts as the adaptive method's budget pays for on the whole dev set."""
-    problem = arena.problem
-    adaptive = Experiment.plan(arena.pool, replace(arena.settings, method="adaptive"))
-    budget, cost = adaptive.planned_tokens, adaptive.pool.cost
+    """As many random prompts as the adaptive method's tokens pay for on the whole dev set."""
+    problem, budget = arena.problem, adaptive_tokens(arena)
+    cost = replace(arena.pool, counts_necessary=False).cost
     most = 2 + int(1.5 * budget / (problem.prompt_tokens + problem.query_tokens[arena.dev].sum()))
     prompts = balanced_prompts(arena.rng("best-of-n"), problem.by_class(), problem.shots, most)
     spent = np.cumsum([cost(prompt[None], arena.dev[None]) for prompt in prompts])
@@ -58,16 +71,28 @@ def method_of(arena: Arena, name: str) -> Method:
 
 
 def experiment(arena: Arena, method: Method) -> Findings:
-    # The paper's method has its subsets in place of a budget.
-    settings = replace(arena.settings, budget=None) if isinstance(method, Paper) else arena.settings
-    found = Experiment.plan(arena.pool, settings, method=method).run()
+    """The one place where the benchmarks run a method of ameicl's own."""
+    settings = arena.settings
+    if isinstance(method, Paper):  # it has its subsets in place of a budget, and reads no pool
+        plan = Experiment.plan(arena.pool, replace(settings, budget=None), method=method)
+    else:
+        plan = Experiment.plan(arena.pool, settings, (), method, load_embedder(settings.embedder))
+    found = plan.run()
     arena.scorer.usage = found.usage
     return found
 
 
+def selection_of(arena: Arena, found: Findings) -> Selection:
+    # The method may have guessed the labels of an unlabelled pool.
+    arena, values = Arena(found.pool, arena.test, arena.settings, arena.protocol), found.values
+    details = {"eps": values.eps, "signal": found.search.signal}
+    chosen = arena.stable(values.stable_set, values.prompt, values.value, **details)
+    doubt = found.survey.doubt if found.survey else None
+    return replace(chosen, stderr=values.stderr, doubt=doubt, eps=values.eps)
+
+
 def valued(arena: Arena, name: str) -> Selection:
     found = experiment(arena, method_of(arena, name))
-    values = found.values
-    return arena.select(
-        arena.draw(values.stable_set), values.prompt, eps=values.eps, signal=found.search.signal
-    )
+    if name == "adaptive":
+        arena.adaptive_tokens = round(found.usage.tokens)
+    return selection_of(arena, found)
