@@ -17,9 +17,10 @@ from scipy.linalg import helmert
 from sklearn.preprocessing import scale
 
 _CELLS_AT_ONCE = 1 << 20
+_TINY = 1e-9
 _EASE = 0.4  # further separation, for each standard score of a query's margin or ease
 _SEPARATION_WEIGHT = 2  # of its error against another factor's, in choosing anchors
-_LEAST_VARIATION = (0.25, 0.12)  # of separation and of scale, as shares of their means
+_LEAST_VARIATION = (0.12, 0.25)  # of scale and of separation, as shares of their means
 _LEAST_RELIABILITY = 0.25
 _MOST_DESIGN_FACTORS = 24  # the last ones; with many classes, any query shows the biases
 
@@ -28,22 +29,26 @@ def _centre(logits: np.ndarray) -> np.ndarray:
     return logits if logits.shape[-1] == 1 else logits - logits.mean(axis=-1, keepdims=True)
 
 
-def _strong_components(deviations: np.ndarray, most: int) -> np.ndarray:
-    """Up to `most` principal axes of centred rows, those past the Marchenko-Pastur edge of noise."""
-    rows, columns = deviations.shape
+def _strong_axes(deviations: np.ndarray, columns: int, most: int) -> np.ndarray:
+    """Up to `most` principal axes of centred rows, each of `columns` free numbers: those that pass
+    the Marchenko-Pastur edge, which noise alone would reach."""
+    rows = len(deviations)
     _, singular, axes = np.linalg.svd(deviations, full_matrices=False)
     rank = min(most, (rows - 1) // 3)
     noise = np.square(singular[rank:]).sum() / (max(rows - 1 - rank, 1) * columns)
     edge = noise * (np.sqrt(rows) + np.sqrt(columns)) ** 2
-    return np.asarray(axes[:rank][np.square(singular[:rank]) > edge + 1e-12])
+    return np.asarray(axes[:rank][np.square(singular[:rank]) > edge + _TINY])
 
 
-def _separation(mean: np.ndarray, gold: np.ndarray, ease: np.ndarray) -> np.ndarray:
-    """How logits [queries, classes] move as classes draw apart: the easy queries move most."""
+def _separation(mean: np.ndarray, gold: np.ndarray, ease: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Weights that read the right labels' mean lead from flattened logits, and how the logits
+    move as that lead grows: most on the easy queries. Neither holds any label bias."""
     right = _centre(np.eye(mean.shape[1])[gold])
-    margin = (mean * right).sum(axis=1)
-    strength = 1 + _EASE * (scale(margin.round(9)) + ease).clip(-3, 3)
-    return np.asarray(right * strength[:, None])
+    margin = ((mean - mean.mean(axis=0)) * right).sum(axis=1)
+    moves = right * (1 + _EASE * (scale(margin.round(9)) + ease).clip(-3, 3))[:, None]
+    weights, moves = ((each - each.mean(axis=0)).ravel() for each in (right, moves))
+    moves /= np.linalg.norm(moves) + _TINY
+    return weights / max(weights @ moves, _TINY), moves
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,41 +67,34 @@ class PPCA:
         ease: np.ndarray,
         most: int,
     ) -> "PPCA":
-        """Fit on logits [prompts, queries, classes] for all the `evaluated` queries, with at `most`
-        this many unknown components. `ease` is a standard score of how plain each one's class is."""
+        """Fit on logits [prompts, queries, classes] for all the `evaluated` queries, with `most`
+        unknown components at most. `ease` is a standard score of how plain a query's class is."""
         prompts, queries, classes = logits.shape
         contrasts = helmert(classes) if classes > 1 else np.ones((1, 1))
-        mean = _centre(logits).mean(axis=0)
+        mean, freedom = _centre(logits).mean(axis=0), max(prompts - 1, 1)
         deviation = _centre(logits) - mean
         bias = deviation.mean(axis=1, keepdims=True)
-        bias_sd = np.sqrt(np.square(bias).sum() / (max(prompts - 1, 1) * len(contrasts)))
-        rest = (deviation - bias).reshape(prompts, -1)
-        free = (rest.reshape(logits.shape) @ contrasts.T).reshape(prompts, -1)
-        found = _strong_components(free, min(most, (queries - 1) // 2))
-        axes = (found.reshape(len(found), queries, len(contrasts)) @ contrasts).reshape(
-            -1, mean.size
-        )
-
-        def beyond_axes(pattern: np.ndarray) -> np.ndarray:
-            flat = (pattern - pattern.mean(axis=0)).ravel()
-            return np.asarray(flat - axes.T @ (axes @ flat)).reshape(mean.shape)
-
-        for known in (_separation(beyond_axes(mean), gold, ease), mean):
-            new = beyond_axes(known).ravel()
-            axes = np.vstack([axes, new / (np.linalg.norm(new) + 1e-6)])
-        loadings = rest @ axes.T
-        noise = np.square(rest - loadings @ axes).reshape(logits.shape).sum(axis=(0, 2))
-        noise /= max(prompts - 1 - len(found), 1) * len(contrasts)
+        bias_sd = np.sqrt(np.square(bias).sum() / (freedom * len(contrasts)))
+        # Separation is taken out first, so that one factor holds all of the right labels' lead.
+        weights, moves = _separation(mean, gold, ease)
+        rest = np.vstack([deviation - bias, [mean - mean.mean(axis=0)]]).reshape(prompts + 1, -1)
+        leads = rest @ weights
+        rest -= np.outer(leads, moves)
+        found = _strong_axes(rest[:-1], queries * len(contrasts), min(most, (queries - 1) // 2))
+        stretch = rest[-1] - found.T @ (found @ rest[-1])
+        axes = np.vstack([found, stretch / (np.linalg.norm(stretch) + _TINY)])
+        residual = (rest - rest @ axes.T @ axes)[:-1].reshape(logits.shape)
+        noise = np.square(residual).sum(axis=(0, 2)) / (max(freedom - len(found), 1) * len(contrasts))
         # Components from few prompts fit those prompts' noise too, so new prompts stray further.
-        noise = (noise + noise.mean()) / 2 * (1 + (len(found) + 1) / prompts) + 1e-9
-        power = np.square(loadings).sum(axis=0) / max(prompts - 1, 1)
-        sd = np.sqrt((power - noise.mean()).clip(min=0))
+        noise = (noise + noise.mean()) / 2 * (1 + (len(found) + 1) / prompts) + _TINY
+        loadings = np.column_stack([rest @ axes.T, leads])
+        sd = np.sqrt((np.square(loadings[:-1]).sum(axis=0) / freedom - noise.mean()).clip(min=0))
         # A few prompts say little of how much the known components vary.
-        least = np.array(_LEAST_VARIATION) * np.abs(axes[-2:] @ mean.ravel())
-        sd[-2:] = np.maximum(sd[-2:], np.maximum(least, np.sqrt(noise.mean())))
-        components = (axes * sd[:, None])[[*range(len(found)), -1, -2]]
+        least = np.abs(loadings[-1, -2:]) * _LEAST_VARIATION
+        sd[-2:] = np.maximum(sd[-2:], least.clip(min=np.sqrt(noise.mean())))
+        components = (np.vstack([axes, moves]) * sd[:, None]).reshape(-1, queries, classes)
         biases = np.repeat(bias_sd * contrasts[:, None], queries, axis=1)
-        return cls(evaluated, mean, np.vstack([biases, components.reshape(-1, *mean.shape)]), noise)
+        return cls(evaluated, mean, np.vstack([biases, components]), noise)
 
     def _covariance(self, at: np.ndarray, prior: np.ndarray | float = 1.0) -> np.ndarray:
         """The factors' posterior covariance, given the queries at these positions."""

@@ -140,14 +140,14 @@ def _fit_one(
 ) -> _Fit:
     priors, noise = expected, 1 - np.sum(tuning.block_shares)
     coefficients = np.zeros(len(blocks))
-    model = ElasticNet(
-        l1_ratio=tuning.l1_ratio, fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3
-    )
+    model = ElasticNet(fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3)
     for step in range(updates + 1):
         # Scaling a column by its prior sd turns one penalty into a penalty for each block.
         sd = np.sqrt(priors[blocks])
         scaled = matrix.copy()
         scaled.data *= np.repeat(sd, np.diff(matrix.indptr))
+        # Penalties that were estimated from sparse fits would grow until no example was left.
+        model.l1_ratio = tuning.l1_ratio if step == updates else tuning.update_l1_ratio
         model.alpha, model.coef_ = noise / len(target), coefficients / sd
         with warnings.catch_warnings():
             # The duality gap closes long after the coefficients have stopped moving.
@@ -186,6 +186,7 @@ def _posterior_variances(
         others = 1 / (precision[columns] - evidence)
     dense = matrix[:, split:]
     gram = (dense.T @ (dense * (1 / spread)[:, None])).toarray()
-    return np.concatenate(
-        [1 / precision, np.linalg.inv(gram + np.diag(1 / priors[split:])).diagonal()]
-    )
+    solved = np.linalg.inv(gram + np.diag(1 / priors[split:])).diagonal()
+    # What the dense columns take from the prompts is not there for the examples.
+    left = max(1 - (1 - solved / priors[split:]).sum() / len(spread), 0)
+    return np.concatenate([left / precision + (1 - left) * priors[:split], solved])

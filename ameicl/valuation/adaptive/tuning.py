@@ -39,6 +39,7 @@ class Tuning:
     last_round: float = 1.6  # survivors, in stable sets
     # Regression
     l1_ratio: float = 0.05  # in the search, which must follow weak evidence on single examples
+    update_l1_ratio: float = 0.01  # while the penalties are estimated
     value_l1_ratio: float = 0.5  # for the values, which repeat better without it; the paper's
     block_shares: tuple[float, ...] = (0.2, 0.1, 0.08, 0.07, 0.3)  # expected, of the variance
     prior_weight: float = 2.0  # of that expectation, in well-measured coefficients
