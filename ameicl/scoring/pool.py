@@ -104,7 +104,7 @@ class FittedPool:
         task, count = self.layout.task, len(self.examples)
         labels = classes_of(task, self.examples)
         tokens = (self.body_sizes + self.answer_sizes + self.window.turn_tokens)[:count]
-        features = text_features([example.content for example in self.examples], labels, tokens)
+        features = text_features([example.content for example in self.examples], tokens)
         asked = np.array([*range(count, len(self.body_sizes)), *self.splits.trusted])
         own = (self.body_sizes + (0 if task.labels else self.answer_sizes))[asked]
         return Problem(
