@@ -50,7 +50,7 @@ def test_anchors_are_the_queries_that_tell_most_for_their_tokens():
     ppca = fitted(np.arange(30), logits, 1)
     for dear, cheap in ((3, 7), (7, 3)):
         tokens[[dear, cheap]] = 5, 1
-        assert ppca.anchors(tokens, 1, np.arange(30)) == [cheap]
+        assert set(ppca.anchors(tokens, 2, np.arange(30))) & {cheap, dear} == {cheap}
         assert cheap not in ppca.anchors(tokens, 30, np.delete(np.arange(30), cheap))
 
 

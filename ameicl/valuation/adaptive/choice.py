@@ -26,24 +26,9 @@ def chosen_prompt(
     return np.asarray(final.prompts[utilities.argmax()])
 
 
-def stable_set(
-    surrogates: Sequence[tuple[float, Surrogate]], prompt: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The examples, and the order of classes, whose prompts have the most weighted utility.
-
-    An order brings a label bias of its own, which its set must cancel. So a set is narrowed for
-    the chosen prompt's order, and for each of a few others.
-    """
-    estimator = surrogates[0][1].estimator
-    problem, tuning = estimator.problem, estimator.tuning
-    listed = tuning.stable_shortlist * problem.stable_per_class
-    shortlist = np.union1d(prompt, eliminate(surrogates, listed, trusted_examples(problem)))
-    others = estimator.orders(shortlist)[: tuning.stable_orders // problem.classes**2]
-    orders = np.unique(np.vstack([problem.labels[prompt], others]), axis=0)
-
-    def narrowed(order: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        ordered = [(weight, replace(each, order=order)) for weight, each in surrogates]
-        members = eliminate(ordered, problem.stable_per_class, shortlist)
-        return sum(w * each.utilities(members).mean() for w, each in ordered), members, order
-
-    return max(map(narrowed, orders), key=lambda found: found[0])[1:]
+def stable_set(surrogates: Sequence[tuple[float, Surrogate]], order: np.ndarray) -> np.ndarray:
+    """The examples whose prompts in this `order` of classes have the most weighted utility. An
+    order brings a label bias of its own, which they must cancel."""
+    problem = surrogates[0][1].estimator.problem
+    ordered = [(weight, replace(each, order=order)) for weight, each in surrogates]
+    return eliminate(ordered, problem.stable_per_class, trusted_examples(problem))

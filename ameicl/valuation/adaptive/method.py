@@ -79,7 +79,9 @@ class Adaptive:
             fitted.append(perturbed(fitted[0], eps))
 
         sparse = replace(self.tuning, l1_ratio=self.tuning.value_l1_ratio)
-        valuer, updates = Estimator(v.problem, v.weighted, sparse), self.tuning.value_updates
+        # The model's own margins help the search, but depend too much on the one prompt they had.
+        valuer = Estimator(replace(v.problem, margins=None), v.weighted, sparse)
+        updates = self.tuning.value_updates
         effects, surrogates = [], []
         for share, each in zip((1.0, weight), fitted, strict=False):
             ppca = estimator.ppca(each)
@@ -87,7 +89,8 @@ class Adaptive:
             effects.append(v.objective.points * np.array(found))
             surrogates.append((share, estimator.surrogate(ppca, each)))
         prompt = chosen_prompt(estimator, search, eps, weight)
-        members, order = stable_set(surrogates, prompt)
+        order = v.problem.labels[prompt]  # the search has measured this one best
+        members = stable_set(surrogates, order)
         clean, robust, *_ = *effects, None
         shown = times_shown(v.problem, trials)
         values = Values.combine(clean, robust, weight, eps, members, prompt, shown)

@@ -20,7 +20,7 @@ _CELLS_AT_ONCE = 1 << 20
 _TINY = 1e-9
 _EASE = 0.4  # further separation, for each standard score of a query's margin or ease
 _SEPARATION_WEIGHT = 2  # of its error against another factor's, in choosing anchors
-_LEAST_VARIATION = (0.12, 0.25)  # of scale and of separation, as shares of their means
+_LEAST_VARIATION = (0.12, 0.2)  # of scale and of separation, as shares of their means
 _LEAST_RELIABILITY = 0.25
 _MOST_DESIGN_FACTORS = 24  # the last ones; with many classes, any query shows the biases
 
@@ -84,7 +84,9 @@ class PPCA:
         stretch = rest[-1] - found.T @ (found @ rest[-1])
         axes = np.vstack([found, stretch / (np.linalg.norm(stretch) + _TINY)])
         residual = (rest - rest @ axes.T @ axes)[:-1].reshape(logits.shape)
-        noise = np.square(residual).sum(axis=(0, 2)) / (max(freedom - len(found), 1) * len(contrasts))
+        noise = np.square(residual).sum(axis=(0, 2)) / (
+            max(freedom - len(found), 1) * len(contrasts)
+        )
         # Components from few prompts fit those prompts' noise too, so new prompts stray further.
         noise = (noise + noise.mean()) / 2 * (1 + (len(found) + 1) / prompts) + _TINY
         loadings = np.column_stack([rest @ axes.T, leads])

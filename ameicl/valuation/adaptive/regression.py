@@ -17,6 +17,7 @@ from ameicl.valuation.adaptive.tuning import Tuning
 from ameicl.valuation.problem import Problem
 
 _EXAMPLE, _AT_END, _FEATURE, _FEATURE_AT_END, _ORDER = range(5)  # blocks of columns
+_MOST_SOLVED = 100  # columns for the order whose variances are solved exactly
 
 
 class Design:
@@ -104,7 +105,7 @@ def regress(
     expected = np.ones(design.groups.max() + 1)
     expected[design.groups] = shares[design.blocks]
     used = np.flatnonzero(np.diff(matrix.indptr))
-    matrix, squares, blocks = matrix[:, used], squares[:, used], design.groups[used]
+    matrix, blocks = matrix[:, used], design.groups[used]
     coefficients = np.zeros((len(design.blocks), factors.shape[1]))
     variances = np.zeros_like(coefficients)
     unexplained = np.zeros(factors.shape[1])
@@ -112,7 +113,7 @@ def regress(
         centre, sd = target.mean(), target.std()
         if sd > 1e-9:
             standard = (target - centre) / sd
-            fit = _fit_one(matrix, squares, blocks, standard, expected, updates, design.tuning)
+            fit = _fit_one(matrix, blocks, standard, expected, updates, design.tuning)
             coefficients[used, index] = fit.coefficients * sd
             variances[:, index] = fit.priors[design.groups] * sd**2
             variances[used, index] = fit.variances * sd**2
@@ -131,7 +132,6 @@ class _Fit:
 
 def _fit_one(
     matrix: sparse.csc_array,
-    squares: sparse.csc_array,
     blocks: np.ndarray,
     target: np.ndarray,
     expected: np.ndarray,
@@ -153,7 +153,7 @@ def _fit_one(
             # The duality gap closes long after the coefficients have stopped moving.
             warnings.simplefilter("ignore", ConvergenceWarning)
             coefficients = model.fit(scaled, target, check_input=False).coef_ * sd
-        variances = _posterior_variances(matrix, squares, blocks, priors[blocks], noise)
+        variances = _posterior_variances(matrix, blocks, priors[blocks], noise)
         if step < updates:
             measured = np.bincount(blocks, 1 - variances / priors[blocks], len(priors))
             power = np.bincount(blocks, coefficients**2, len(priors))
@@ -165,7 +165,6 @@ def _fit_one(
 
 def _posterior_variances(
     matrix: sparse.csc_array,
-    squares: sparse.csc_array,
     blocks: np.ndarray,
     priors: np.ndarray,
     noise: float,
@@ -175,18 +174,20 @@ def _posterior_variances(
     To one example, the uncertain effects of a prompt's other examples are more noise, which a few
     rounds of message passing settle. The few dense columns are then solved exactly.
     """
-    split = np.count_nonzero(blocks < _FEATURE)
-    ends = squares.indptr[: split + 1]
-    rows, columns = squares.indices[: ends[-1]], np.repeat(np.arange(split), np.diff(ends))
-    others = priors[columns]  # each entry's variance, given every prompt but its own
+    order = blocks == _ORDER
+    alone = (blocks < _FEATURE) | (order & (order.sum() > _MOST_SOLVED))
+    indicators, dense, count = matrix[:, alone], matrix[:, ~alone], alone.sum()
+    rows, columns = indicators.indices, np.repeat(np.arange(count), np.diff(indicators.indptr))
+    others = priors[alone][columns]  # each entry's variance, given every prompt but its own
     for _ in range(4):
         spread = noise + np.bincount(rows, others, matrix.shape[0])
         evidence = 1 / (spread[rows] - others)
-        precision = 1 / priors[:split] + np.bincount(columns, evidence, split)
+        precision = 1 / priors[alone] + np.bincount(columns, evidence, count)
         others = 1 / (precision[columns] - evidence)
-    dense = matrix[:, split:]
     gram = (dense.T @ (dense * (1 / spread)[:, None])).toarray()
-    solved = np.linalg.inv(gram + np.diag(1 / priors[split:])).diagonal()
+    variances = np.empty(len(priors))
+    variances[~alone] = np.linalg.inv(gram + np.diag(1 / priors[~alone])).diagonal()
     # What the dense columns take from the prompts is not there for the examples.
-    left = max(1 - (1 - solved / priors[split:]).sum() / len(spread), 0)
-    return np.concatenate([left / precision + (1 - left) * priors[:split], solved])
+    left = max(1 - (1 - variances[~alone] / priors[~alone]).sum() / len(spread), 0)
+    variances[alone] = left / precision + (1 - left) * priors[alone]
+    return variances

@@ -37,13 +37,6 @@ class Estimator:
             self, ppca, regress(self.design, prompts, np.vstack(factors), error, updates)
         )
 
-    def orders(self, examples: np.ndarray) -> np.ndarray:
-        """The different orders of classes [orders, shots] in random prompts of these examples."""
-        problem, rng = self.problem, np.random.default_rng(0)
-        members, count = problem.by_class(examples), self.tuning.context_prompts
-        orders = problem.labels[balanced_prompts(rng, members, problem.shots, count)]
-        return np.asarray(orders[np.sort(np.unique(orders, axis=0, return_index=True)[1])])
-
     def expected(self, queries: np.ndarray, logits: np.ndarray, variance: np.ndarray) -> np.ndarray:
         return self.objective.expected(logits, self.problem.gold[queries], variance)
 
@@ -112,7 +105,9 @@ class Surrogate:
         problem, tuning = self.estimator.problem, self.estimator.tuning
         everyone, labels = np.arange(problem.size), problem.labels[: problem.size]
         # What an example's own bias costs depends on the bias of the order that it is shown in.
-        orders = self.estimator.orders(everyone)
+        rng, count = np.random.default_rng(0), tuning.context_prompts
+        prompts = balanced_prompts(rng, problem.by_class(), problem.shots, count)
+        orders = np.unique(labels[prompts], axis=0)
         if problem.classes <= problem.shots and len(orders) <= tuning.most_averaged_orders:
             each = [replace(self, order=order).utilities(everyone) for order in orders]
             value = np.average(each, 0, (orders[:, :, None] == labels).sum(axis=1))

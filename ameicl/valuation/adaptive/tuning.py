@@ -29,7 +29,7 @@ class Tuning:
     anchors: tuple[int, int] = (8, 6)  # for two classes, and for more
     thrift: float = 0.5  # the power of an anchor's tokens that counts as its cost
     anchor_wear: float = 0.5  # of that cost, added for each trial that has asked it
-    cover_share: float = 0.36  # at most, unless the pool needs more
+    cover_share: float = 0.41  # at most, unless the pool needs more
     cover_parts: tuple[int, int] = (6, 30)  # with anchors of their own: at most, and least prompts
     race_share: float = 0.33
     useful_race: int = 160  # prompts; a shorter race leaves tokens to the local search
@@ -48,13 +48,11 @@ class Tuning:
     most_classes_with_features: int = 8
     # Surrogate
     most_averaged_orders: int = 6  # past this, values take the orders' biases to be Gaussian
-    misfit: float = 1.5  # real errors over posterior ones, which assume that effects add up
+    misfit: float = 1.25  # real errors over posterior ones, which assume that effects add up
     context_prompts: int = 400  # random prompts that an example's effect is averaged over
     kept_per_step: tuple[float, float] = (0.6, 0.9)  # in backward elimination: early, and late
     late_steps: int = 6  # start at this multiple of the number to keep
     smoothing: float = 0.45  # noise added to margins, as a share of their spread
-    stable_shortlist: int = 8  # stable sets, from which one is narrowed for each order
-    stable_orders: int = 48  # that are tried, over the square of the classes
     # Local search
     search_anchors: tuple[int, int] = (14, 8)
     search_share: float = 0.53
