@@ -38,6 +38,7 @@ class Findings:
     survey: Survey | None
     valuation: Valuation
     search: Search
+    reported: Search  # the same, with the model's own logits where the search lowered some
     values: Values
     usage: Usage
     notes: list[str]
@@ -58,6 +59,7 @@ class Experiment:
     wording_tokens: int
     survey_tokens: int  # 0 if the model does not read the pool
     clean_budget: int | None  # the method's part of a stated budget
+    reserved: int = 0  # of the budget, for what else a chat endpoint is sent, such as test rows
 
     @classmethod
     def plan(
@@ -67,6 +69,7 @@ class Experiment:
         prior: Sequence[Trial] = (),
         method: Method | None = None,
         embedder: Embedder | None = None,
+        reserved: int = 0,
     ) -> "Experiment":
         """Find whatever would stop the run, without scoring anything."""
         method = (method or find_method(settings.method)) if pool.shots else ZeroShot()
@@ -89,17 +92,21 @@ class Experiment:
                 replayer,
                 notes,
             ),
-            wording_tokens=0 if prior else race_tokens(pool, settings.instructions),
+            wording_tokens=0
+            if prior
+            else race_tokens(pool, settings.instructions, settings.budget),
             survey_tokens=survey_tokens(pool, settings.seed) if surveys else 0,
             clean_budget=None,
+            reserved=reserved,
         )
         return whole if settings.budget is None else whole._within(settings.budget, share)
 
     def _within(self, budget: int, share: float) -> "Experiment":
         """The search comes first. Then the readout, and then the comparison, if they fit."""
         spare = int(_COMPARISON_SHARE * budget) if self.embedder else 0
+        fixed = self.wording_tokens + self.reserved
         for read, kept in ((self.survey_tokens, spare), (self.survey_tokens, 0), (0, 0)):
-            clean = int((budget - self.wording_tokens - read - kept) * share)
+            clean = int((budget - fixed - read - kept) * share)
             try:
                 self.method.check_budget(self._valuation(self.pool), clean)
             except BudgetTooSmall as error:
@@ -107,11 +114,13 @@ class Experiment:
                 continue
             notes = self.notes + [_NO_READOUT] * (read < self.survey_tokens)
             return replace(self, survey_tokens=read, clean_budget=clean, notes=notes)
-        raise BudgetTooSmall(budget, scaled.least + self.wording_tokens, scaled.purpose)
+        raise BudgetTooSmall(budget, scaled.least + fixed, scaled.purpose)
 
     def _valuation(self, pool: FittedPool, read: Survey | None = None) -> Valuation:
         # An update finds most rows read already.
-        problem = replace(pool.problem, spent=0 if self.prior else self.survey_tokens)
+        problem = replace(
+            pool.problem, spent=0 if self.prior else self.wording_tokens + self.survey_tokens
+        )
         if read and pool.splits.labelled:
             retired, trusted = np.zeros(problem.retired), pool.splits.trusted
             problem = replace(
@@ -132,7 +141,7 @@ class Experiment:
     def comparison_tokens(self, spent: float) -> float:
         """What the comparison on held-out rows may compute."""
         usual = _COMPARISON_SHARE * (self.settings.budget or spent)
-        return min(usual, (self.settings.budget or np.inf) - spent)
+        return min(usual, (self.settings.budget or np.inf) - self.reserved - spent)
 
     def run(self, progress: bool = False) -> Findings:
         pool, settings, notes = self.pool, self.settings, list(self.notes)
@@ -143,7 +152,7 @@ class Experiment:
         with showing(pool.scorer, "Scoring prompts", tokens, progress, settings.budget is not None):
             if self.wording_tokens:
                 pool, raced = choose_wording(
-                    pool, settings.instructions, self.objective, settings.seed
+                    pool, settings.instructions, self.objective, settings.seed, settings.budget
                 )
             if self.embedder and pool.layout.answers:
                 read = survey(
@@ -161,8 +170,20 @@ class Experiment:
         values = self.method.values(valuation, search, settings.eps, settings.robust_weight)
         if self.replayer and values.eps is None and notes == self.notes:
             notes.append(_CLEAN_ONLY.format("the budget left no room for robustness"))
+        reported = search
+        if pool.counts_outside:  # the scores are in the store, so this costs nothing
+            trials = [*self.prior, *map(pool.as_scored, search.trials[len(self.prior) :])]
+            reported = replace(search, trials=trials)
         return Findings(
-            pool, dict(raced), read, valuation, search, values, pool.scorer.reset_usage(), notes
+            pool,
+            dict(raced),
+            read,
+            valuation,
+            search,
+            reported,
+            values,
+            pool.scorer.reset_usage(),
+            notes,
         )
 
     def _replayed(
@@ -223,6 +244,8 @@ def _replayer(engine: Engine, settings: Settings) -> tuple[EngineSpec | None, li
     """The engine of the robustness pass, or a note on why there can be none."""
     if settings.robust_weight == 0:
         return None, []
+    if engine.logprobs != "exact":
+        return None, [_CLEAN_ONLY.format("a chat endpoint gives no hidden states for robustness")]
     try:
         spec = engine.spec and engine.spec.for_robustness(engine.info.model)
         if spec is None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ameicl.data.table import Source
 from ameicl.engine.base import Engine, ModelInfo
 from ameicl.engine.factory import EngineSpec, has_revision
 from ameicl.errors import AmeiclError, InputError
-from ameicl.programs.embedding import load_embedder
+from ameicl.programs.embedding import TFIDF, load_embedder
 from ameicl.programs.layout import Layout
 from ameicl.run import checks
 from ameicl.run.conclude import conclude
@@ -22,6 +23,7 @@ from ameicl.run.history import History
 from ameicl.run.inputs import Inputs, fingerprint, read_inputs
 from ameicl.run.result import Run
 from ameicl.run.settings import Settings
+from ameicl.run.spending import endpoint_of, metered, quote_valuation, reserve
 from ameicl.scoring.pool import FittedPool
 from ameicl.scoring.scorer import ProgramScorer
 from ameicl.scoring.store import Store
@@ -58,11 +60,13 @@ def run_valuation(
         free = ("pool", "budget", *["dev set"] * held_out) if starts_update else ()
         if not restart:
             folder.check(_without(identity, free))
-        with engine.opened() as loaded:
+        with engine.opened() as loaded, metered(loaded, settings.budget, out, identity) as spending:
+            planned = partial(plan, inputs, loaded, folder.store, settings, history)
+            spending.start(lambda: quote_valuation(planned(), inputs))
             identity["model"] = _model_identity(loaded.info, folder.store)
             if not restart:
                 folder.check({"model": identity["model"]})
-            experiment = plan(inputs, loaded, folder.store, settings, history)
+            experiment = planned()
             pool = experiment.pool
             checks.check_test_rows(pool, inputs.test or [], inputs.baseline)
 
@@ -70,10 +74,11 @@ def run_valuation(
             if restart:
                 folder.restart(identity)
             folder.begin(identity | {"earlier": history and history.as_json()})
-            notes = checks.rare_label_notes(pool) + checks.label_mass_notes(pool)
-            for note in notes + experiment.notes:
+            notes, unsaid = checks.rare_label_notes(pool), checks.label_mass_notes(pool)
+            for note in notes + unsaid + experiment.notes:
                 log.warning(note)
             found = experiment.run(progress)
+            notes += unsaid and checks.label_mass_notes(found.pool)  # another wording may have won
             if experiment.method.updatable and out:
                 finished = History.of(found.pool, found.search.reusable, held_out)
                 folder.begin({"finished": finished.as_json()})
@@ -110,7 +115,10 @@ def plan(
         pool.scorer.verdicts |= {(a, b): score for a, b, score in history.verdicts}
         prior, retired = history.renumbered(inputs.splits.candidates)
         pool = replace(pool, retired=retired, counts_outside=history.counts_outside)
-    return Experiment.plan(pool, settings, prior, embedder=load_embedder(settings.embedder))
+    # A chat endpoint needs no weights on this machine, unless the user names some.
+    embedder = load_embedder(settings.embedder or (TFIDF if endpoint_of(engine) else None))
+    reserved = reserve(pool, settings, inputs).tokens
+    return Experiment.plan(pool, settings, prior, embedder=embedder, reserved=reserved)
 
 
 def _identity(inputs: Inputs, settings: Settings) -> dict[str, dict[str, Any]]:
@@ -165,16 +173,24 @@ class Forecast:
     comparison_tokens: int
     tokens_per_second: float
     seconds: float
+    requests: int | None = None  # to a chat endpoint, which is not timed: that may cost money
 
 
 def forecast(
-    pool: Source, dev: Source | None, engine: Engine | EngineSpec, settings: Settings
+    pool: Source,
+    dev: Source | None,
+    engine: Engine | EngineSpec,
+    settings: Settings,
+    test: Source | None = None,
 ) -> Forecast:
     """What a valuation would take, from a count of its tokens and a few seconds of scoring."""
-    inputs = read_inputs(pool, dev, None, settings)
+    inputs = read_inputs(pool, dev, test, settings)
     with engine.opened() as loaded:
         experiment = plan(inputs, loaded, Store(None), settings)
         tokens, fitted = experiment.planned_tokens, experiment.pool
+        if quote := quote_valuation(experiment, inputs):
+            size = len(fitted.examples), fitted.shots
+            return Forecast(*size, quote.tokens, 0, 0, 0, quote.requests)
         compared = round(experiment.comparison_tokens(tokens))
         rate = fitted.measured_rate()
     return Forecast(

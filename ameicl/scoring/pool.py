@@ -16,22 +16,29 @@ from ameicl.programs.context import ContextWindow
 from ameicl.programs.layout import Layout
 from ameicl.programs.program import Generated, Program, Restricted
 from ameicl.scoring.scorer import ProgramScorer, Row
+from ameicl.scoring.unanswered import mark_unanswered
 from ameicl.valuation.features import text_features
-from ameicl.valuation.problem import Problem
+from ameicl.valuation.problem import Problem, Trial
 from ameicl.valuation.sampling import balanced_prompts
 
 _SPARE_ANSWER_TOKENS = 4  # that free text may run past the longest reference
 # Probability outside the labels is spread over many answers, of which the likeliest has this share.
+# It best predicts what SmolLM2-135M-Instruct generates on Banking77.
 _LIKELIEST_OUTSIDE = 0.2
+
+
+def likeliest_outside(logprobs: np.ndarray) -> np.ndarray:
+    """Roughly, each call's log-probability of the likeliest answer that is no label."""
+    rest = np.maximum(-np.expm1(logsumexp(logprobs, axis=-1)), 1e-6)
+    return np.asarray(np.log(_LIKELIEST_OUTSIDE * rest))
 
 
 def with_outside(logprobs: np.ndarray, gold: np.ndarray) -> np.ndarray:
     """Logits [..., calls, classes] in which the gold label leads only if it beats both the other
     labels and the likeliest answer that is no label."""
-    outside = np.log(np.maximum(-np.expm1(logsumexp(logprobs, axis=-1)), 1e-6) * _LIKELIEST_OUTSIDE)
     is_gold = gold[..., None] == np.arange(logprobs.shape[-1])
     rival = np.where(is_gold, -np.inf, logprobs).max(axis=-1)
-    return logprobs - is_gold * np.maximum(outside - rival, 0)[..., None]
+    return logprobs - is_gold * np.maximum(likeliest_outside(logprobs) - rival, 0)[..., None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,9 +172,17 @@ class FittedPool:
         robust &= bool(self.layout.answers) and (self.engine.has_hidden_states or bool(engine))
         rows, shape = self.rows(prompts, queries), (*queries.shape, -1)
         logits, direction = self.scorer.score(rows, robust, self.counts_outside, engine)
+        asked = (query for _, some in rows for query in some)
+        mark_unanswered(self.engine, self.layout.task, logits, asked)
         if self.counts_outside:
             logits = with_outside(logits, self.problem.gold[queries].ravel())
         return logits.reshape(shape), None if direction is None else direction.reshape(shape)
+
+    def as_scored(self, trial: Trial) -> Trial:
+        """A trial that `score` gave under `counts_outside`, with its right labels not lowered."""
+        robust = trial.direction is not None and self.engine.has_hidden_states
+        logits, _ = self.scorer.score(self.rows(trial.prompts, trial.queries), robust, True)
+        return replace(trial, logits=logits.reshape(trial.logits.shape))
 
     def random_prompts(self, rng: np.random.Generator, count: int) -> np.ndarray:
         if not self.shots:

@@ -1,44 +1,30 @@
 """Race instructions and label wordings before the search, by successive halving."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ameicl.data.task import Example, Task
+from ameicl.data.task import Example
 from ameicl.programs.context import ContextWindow
 from ameicl.programs.layout import Layout
 from ameicl.programs.program import Program
-from ameicl.scoring.pool import FittedPool, with_outside
+from ameicl.programs.words import wordings
+from ameicl.scoring.pool import FittedPool, likeliest_outside, with_outside
 from ameicl.scoring.scorer import Row
 from ameicl.valuation.adaptive.budget import default_budget
 from ameicl.valuation.adaptive.tuning import Tuning
 from ameicl.valuation.objectives import Objective
 from ameicl.valuation.sampling import stratified_order
 
-_BUDGET_SHARE = 0.1  # of the default budget
+_BUDGET_SHARE = 0.1  # of the run's budget
 _CALLS = 12  # under each random prompt
 _PROBE_PROMPTS = 2  # that a lone wording gets, to see how much falls outside the labels
 _MOST_PASSES = 4  # over the dev rows
 _NOISE = 0.3  # variance added to logits, so that near misses count for something
-_OUTSIDE_MATTERS = 0.1  # share of the probability
-
-_IDENTIFIER = re.compile(r"\S*(?:[^\W_]_|_[^\W_]|[a-z]{2}[A-Z][a-z])\S*")
-_WORD_BREAK = re.compile(r"_+|(?<=[a-z])(?=[A-Z][a-z])")
-
-
-def wordings(task: Task) -> list[tuple[str, ...]]:
-    """Ways to write the labels, starting with the user's own. Words given by `--labels` stay."""
-    given = set(task.label_words.values())
-    spoken = tuple(
-        " ".join(_WORD_BREAK.sub(" ", label).lower().split())
-        if _IDENTIFIER.fullmatch(label) and label not in given
-        else label
-        for label in task.labels
-    )
-    distinct = len({word.casefold() for word in spoken}) == len(spoken)
-    return [(), spoken] if distinct and spoken != task.labels else [()]
+# The search counts answers that are no label if their share lies between these. Above, generation
+# is past mending, and counting them would only hide which prompts rank the labels well.
+_STRAY_SHARES = (0.04, 0.9)
 
 
 @dataclass(eq=False)
@@ -50,14 +36,15 @@ class _Entrant:
 
 def _entrants(pool: FittedPool, instructions: Sequence[str]) -> list[_Entrant]:
     task, chat = pool.splits.task, pool.layout.chat
+    offered = wordings(task, [pool.splits.candidates[i] for i in pool.splits.trusted])
     return [
         _Entrant(
             instruction,
             Layout.for_engine(replace(task, instruction=instruction), pool.engine, chat, words),
             np.zeros((0, max(len(task.labels), 1))),
         )
-        for instruction in list(dict.fromkeys(instructions)) or [task.instruction]
-        for words in wordings(task)
+        for instruction in dict.fromkeys([*instructions] if instructions else [task.instruction])
+        for words in offered
     ]
 
 
@@ -95,11 +82,14 @@ def _cost(pool: FittedPool, entrants: Sequence[_Entrant], *calls: np.ndarray) ->
     return sum(pool.scorer.cost(each, pool.counts_necessary) for each in rows)
 
 
-def race_tokens(pool: FittedPool, instructions: Sequence[str]) -> int:
-    """The most that `choose_wording` computes. It passes a tenth of the default budget only for
-    so many instructions that some would go untried."""
-    entrants = _entrants(pool, instructions)
-    # A plain model that is shown ordinary words goes on with one of them.
+def race_tokens(pool: FittedPool, instructions: Sequence[str], budget: int | None = None) -> int:
+    """The most that `choose_wording` computes. It passes a tenth of the default budget, or of a
+    smaller stated one, only where some wording would go untried."""
+    return _most_tokens(pool, _entrants(pool, instructions), budget)
+
+
+def _most_tokens(pool: FittedPool, entrants: Sequence[_Entrant], budget: int | None) -> int:
+    # A plain model either goes on with a label, or spreads its answers too thinly to be mended.
     if len(entrants) == 1 and not (pool.layout.chat and pool.shots and _sees_outside(pool)):
         return 0
     problem = pool.problem
@@ -110,19 +100,23 @@ def race_tokens(pool: FittedPool, instructions: Sequence[str]) -> int:
     if len(entrants) == 1:
         return _PROBE_PROMPTS * least
     usual = default_budget(problem, Tuning(), np.zeros(0, int), ())
-    return max(int(_BUDGET_SHARE * usual), least)
+    return max(int(_BUDGET_SHARE * min(usual, budget or usual)), least)
 
 
 def choose_wording(
-    pool: FittedPool, instructions: Sequence[str], objective: Objective, seed: int
+    pool: FittedPool,
+    instructions: Sequence[str],
+    objective: Objective,
+    seed: int,
+    budget: int | None = None,
 ) -> tuple[FittedPool, list[tuple[str, float]]]:
     """The pool in the best wording, and the instructions' scores if several were given.
 
     Those are listed best first. Each is the score of random prompts on the calls that the
     instruction got before it was dropped.
     """
-    entrants, left = _entrants(pool, instructions), race_tokens(pool, instructions)
-    if not left:
+    entrants = _entrants(pool, instructions)
+    if not (left := _most_tokens(pool, entrants, budget)):
         same = entrants[0].layout.task == pool.layout.task
         return pool if same else pool.with_layout(entrants[0].layout), []
     prompts, queries = _draw(pool, seed)
@@ -157,6 +151,11 @@ def choose_wording(
         score = float(objective.score(each.logits, gold[: len(each.logits)]))
         scores.setdefault(str(each.instruction), score)
     winner = entrants[0]
-    strays = outside and 1 - np.exp(winner.logits).sum(axis=1).mean() > _OUTSIDE_MATTERS
-    chosen = replace(pool.with_layout(winner.layout), counts_outside=bool(strays))
+    counts_outside = outside and _strays(winner.logits)
+    chosen = replace(pool.with_layout(winner.layout), counts_outside=counts_outside)
     return chosen, list(scores.items())
+
+
+def _strays(logprobs: np.ndarray) -> bool:
+    share = np.mean(likeliest_outside(logprobs) > logprobs.max(axis=1))
+    return bool(_STRAY_SHARES[0] < share < _STRAY_SHARES[1])

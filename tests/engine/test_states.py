@@ -6,7 +6,7 @@ import torch
 from support import threads, tiny_model, tiny_tokenizer
 
 import ameicl
-from ameicl.engine import base
+from ameicl.engine import base, tokens
 from ameicl.engine.hf.engine import HFEngine
 from ameicl.engine.hf.trunk import Trunk
 from ameicl.engine.job import Job, Labels, pack
@@ -82,7 +82,7 @@ def test_states_survive_slicing_and_running_out_of_memory(monkeypatch):
         return forward(self, tokens, **arguments)
 
     monkeypatch.setattr(Trunk, "__call__", fails_once)
-    monkeypatch.setattr(base, "_SLICE_TOKENS", 1000)
+    monkeypatch.setattr(tokens, "_SLICE_TOKENS", 1000)
     job, texts = job_and_texts((1, 3))
     check(engine.run(job), tiny_model("llama", **DEEPER["llama"]), job, texts)
 
@@ -122,3 +122,10 @@ def test_a_model_without_a_list_of_blocks_gives_no_states():
     assert engine.layers == 0
     with pytest.raises(ameicl.InputError, match="cannot be found"):
         engine.run(Job([pack([3, 4])], [LABELS], layers=(1,)))
+
+
+def test_a_request_is_pooled_over_its_query_alone(tiny_engine):
+    request = base.Request("Text: my card\nLabel: billing\n", ["Text: a refund"], [(" a",)])
+    job = tiny_engine.job([request], pooled=True, layers=(1,))
+    (context,), (first,) = job.contexts, job.pooled_from
+    assert context[first * 4 :] == tiny_engine.encoder.encode("Text: a refund")
