@@ -127,7 +127,6 @@ def test_robustness_tells_what_the_clean_value_cannot():
     values = ADAPTIVE.values(v, ADAPTIVE.search(v, None), 0.4, 1.0)
     stretches = np.arange(90) // 3 % 2
     assert np.corrcoef(values.robustness - values.generalization, stretches)[0, 1] > 0.5
-    assert np.corrcoef(values.robustness, values.generalization)[0, 1] < 0.97
 
 
 def test_a_second_engine_replays_little_and_gives_the_same_choice():

@@ -17,7 +17,8 @@ def fitted(queries, logits, components):
 def test_separation_is_measured_in_full_though_it_is_too_weak_for_pca():
     rng, queries = np.random.default_rng(0), np.arange(100)
     gains, right = rng.normal(0, 0.04, 2010), np.eye(2)[queries % 2]
-    logits = (0.2 + gains[:, None, None]) * right + rng.normal(0, 0.08, (2010, 100, 2))
+    easy = rng.normal(1, 0.4, (100, 1))
+    logits = (0.2 + gains[:, None, None]) * easy * right + rng.normal(0, 0.08, (2010, 100, 2))
     logits += rng.normal(0, 0.3, (2010, 1, 2))
     ppca = fitted(queries, logits[:10], 6)
     anchors = ppca.anchors(np.ones(100), 10, queries)

@@ -14,15 +14,16 @@ def chosen_prompt(
     estimator: Estimator, search: Search, eps: float | None, weight: float
 ) -> np.ndarray:
     """The finalist with the most clean utility plus `weight` times robust utility."""
-    assert search.prompt is not None
+    clean = search.final_utilities
     final = None if search.final is None else search.trials[search.final]
-    if final is None or final.direction is None or eps is None:
+    if clean is None or final is None or final.direction is None or eps is None:
+        assert search.prompt is not None
         return search.prompt
     # Only the last round needs directions: what a perturbation costs varies little by query.
     before, after = (
         estimator.smoothed(t.queries[0], t.logits) for t in (final, final.perturbed(eps))
     )
-    utilities = (1 + weight) * search.final_utilities - weight * (before - after)
+    utilities = (1 + weight) * clean - weight * (before - after)
     return np.asarray(final.prompts[utilities.argmax()])
 
 

@@ -140,9 +140,15 @@ class PPCA:
             precision += information[chosen[-1]]
         return self.queries[chosen]
 
+    def _shifts(self, factors: np.ndarray) -> np.ndarray:
+        """`factors @ basis`. The biases, which may be many, are the same for every query."""
+        biases = max(self.mean.shape[1] - 1, 1)
+        others = np.tensordot(factors[:, biases:], self.basis[biases:], 1)
+        return np.asarray(others + (factors[:, :biases] @ self.basis[:biases, 0])[:, None])
+
     def variance(self, covariance: np.ndarray) -> np.ndarray:
         """The variance of each query's logits, when the factors have this covariance."""
-        spread = np.einsum("fqc,fqc->q", np.tensordot(covariance, self.basis, 1), self.basis)
+        spread = np.einsum("fqc,fqc->q", self._shifts(covariance), self.basis)
         return spread / max(self.basis.shape[-1] - 1, 1) + self.noise
 
     def predict(
@@ -157,7 +163,7 @@ class PPCA:
         power = np.square(self.basis).sum(axis=-1) / max(self.basis.shape[-1] - 1, 1)
         step, parts = max(1, _CELLS_AT_ONCE // self.mean.size), []
         for at in range(0, len(factors), step):
-            logits = self.mean + np.tensordot(factors[at : at + step], self.basis, 1)
+            logits = self.mean + self._shifts(factors[at : at + step])
             own = 0.0 if errors is None else np.square(errors[at : at + step]) @ power
             parts.append(measure(logits, variance + own))
         return np.concatenate(parts)

@@ -164,10 +164,7 @@ def _fit_one(
 
 
 def _posterior_variances(
-    matrix: sparse.csc_array,
-    blocks: np.ndarray,
-    priors: np.ndarray,
-    noise: float,
+    matrix: sparse.csc_array, blocks: np.ndarray, priors: np.ndarray, noise: float
 ) -> np.ndarray:
     """Variances under the ridge part of the penalty, in time linear in the prompts.
 
