@@ -55,8 +55,9 @@ def test_intervals_cover_nine_in_ten():
     for seed in range(8):
         game = Game([200, 1000][seed % 2], seed=seed)
         values = play(game, seed=seed, weight=0.0)[1]
-        stderr = values.stderr[:80] / ADAPTIVE.tuning.misfit  # these effects do add up
-        covered += list(abs(values.value[:80] - game.true_values(range(80))) < 1.645 * stderr)
+        covered += list(
+            abs(values.value[:80] - game.true_values(range(80))) < 1.645 * values.stderr[:80]
+        )
     assert 0.85 <= np.mean(covered) <= 0.95
 
 

@@ -119,7 +119,7 @@ class Surrogate:
         factors, variance = self._among(everyone)
         signs, error = hadamard(8)[:, 1 + np.arange(factors.shape[1]) % 7], self.errors[everyone]
         draws = [self._utility(factors + each * error, variance) for each in signs]
-        return value, tuning.misfit * np.std(draws, axis=0)
+        return value, np.std(draws, axis=0)
 
 
 def eliminate(

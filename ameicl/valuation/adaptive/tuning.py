@@ -48,7 +48,6 @@ class Tuning:
     most_classes_with_features: int = 8
     # Surrogate
     most_averaged_orders: int = 6  # past this, values take the orders' biases to be Gaussian
-    misfit: float = 1.25  # real errors over posterior ones, which assume that effects add up
     context_prompts: int = 400  # random prompts that an example's effect is averaged over
     kept_per_step: tuple[float, float] = (0.6, 0.9)  # in backward elimination: early, and late
     late_steps: int = 6  # start at this multiple of the number to keep
