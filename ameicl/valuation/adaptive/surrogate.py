@@ -50,6 +50,9 @@ class Estimator:
         spread = centred.var(axis=-2).sum(axis=-1, keepdims=True) / max(classes - 1, 1)
         # Among many classes the winning margin is far smaller than the spread of all logits.
         share = self.tuning.smoothing * 2 / max(classes, 2)
+        # Noise favours answering with the common classes, so uneven ones get less of it.
+        shares = self.problem.shares
+        share /= (np.count_nonzero(shares) * shares @ shares) ** 2
         return self.expected(queries, logits, variance + share**2 * spread)
 
 
