@@ -12,10 +12,12 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import ElasticNet
 
+from ameicl.valuation.adaptive.trust import example_features
 from ameicl.valuation.adaptive.tuning import Tuning
 from ameicl.valuation.problem import Problem
 
 _EXAMPLE, _AT_END, _FEATURE, _FEATURE_AT_END, _ORDER = range(5)  # blocks of columns
+_MOST_SOLVED = 100  # columns for the order whose variances are solved exactly
 
 
 class Design:
@@ -25,7 +27,9 @@ class Design:
     def __init__(self, problem: Problem, tuning: Tuning) -> None:
         self.problem, self.tuning = problem, tuning
         count, classes, shots = len(problem.labels), problem.classes, problem.shots
-        features = sparse.csr_array(problem.features)
+        self.descriptions = example_features(problem)
+        features = sparse.csr_array(self.descriptions)
+        kinds = features.shape[1]
         if classes <= tuning.most_classes_with_features:
             features = sparse.hstack(
                 [features * (problem.labels == c)[:, None] for c in range(classes)], "csr"
@@ -35,6 +39,12 @@ class Design:
         width = features.shape[1]
         sizes = [count, 2 * count, width, 2 * width, classes * shots + self.patterns + 1]
         self.blocks = np.repeat(np.arange(len(sizes)), sizes)
+        # A few features matter and most do not, so each has a penalty of its own.
+        self.groups = self.blocks.copy()
+        self.groups[self.blocks == _FEATURE] = len(sizes) + np.arange(width) % kinds
+        self.groups[self.blocks == _FEATURE_AT_END] = (
+            len(sizes) + kinds + np.arange(2 * width) % kinds
+        )
 
     def _indicators(self, columns: np.ndarray, width: int) -> sparse.csr_array:
         starts = np.arange(len(columns) + 1, dtype=np.int32) * columns.shape[1]
@@ -55,12 +65,22 @@ class Design:
         orders = self._indicators(np.hstack(order), offset + self.patterns + 1)
         return sparse.hstack([*shown, *(part @ self.features for part in shown), orders], "csr")
 
-    def per_example(self, coefficients: np.ndarray, power: int = 1) -> np.ndarray:
-        """Each example's effect in a random place, or with `power` 2 the variance of that."""
+    def per_example(
+        self, coefficients: np.ndarray, power: int = 1, order: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Each example's effect in a random place, or with `power` 2 the variance of that. Given
+        the `order` of the classes, the place is one of its class's."""
         own, ends, traits, trait_ends = (coefficients[self.blocks == b] for b in range(_ORDER))
-        chance = self.problem.shots**-power
-        own = own + chance * sum(np.split(ends, 2))
-        return own + self.features.power(power) @ (traits + chance * sum(np.split(trait_ends, 2)))
+        labels, features = self.problem.labels[:, None], self.features.power(power)
+        total = own + features @ traits
+        for place, end, trait in zip(
+            (0, -1), np.split(ends, 2), np.split(trait_ends, 2), strict=True
+        ):
+            chance: np.ndarray | float = 1 / self.problem.shots
+            if order is not None:
+                chance = (labels == order[place]) / (order == order[place]).sum()
+            total += chance**power * (end + features @ trait)
+        return np.asarray(total)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,13 +94,18 @@ class Regression:
         return np.asarray(self.design.matrix(prompts) @ self.coefficients)
 
 
-def regress(design: Design, prompts: np.ndarray, factors: np.ndarray, updates: int) -> Regression:
-    """Fit each factor; `updates` times, the penalties are re-estimated and it is fitted again."""
+def regress(
+    design: Design, prompts: np.ndarray, factors: np.ndarray, errors: np.ndarray, updates: int
+) -> Regression:
+    """Fit each factor, which was measured with `errors` of this variance; `updates` times, the
+    penalties are re-estimated and it is fitted again."""
     matrix = design.matrix(prompts).tocsc()
     squares = matrix.power(2)
-    expected = design.tuning.block_shares / (np.bincount(design.blocks, squares.mean(0)) + 1e-9)
+    shares = design.tuning.block_shares / (np.bincount(design.blocks, squares.mean(0)) + 1e-9)
+    expected = np.ones(design.groups.max() + 1)
+    expected[design.groups] = shares[design.blocks]
     used = np.flatnonzero(np.diff(matrix.indptr))
-    matrix, squares, blocks = matrix[:, used], squares[:, used], design.blocks[used]
+    matrix, blocks = matrix[:, used], design.groups[used]
     coefficients = np.zeros((len(design.blocks), factors.shape[1]))
     variances = np.zeros_like(coefficients)
     unexplained = np.zeros(factors.shape[1])
@@ -88,11 +113,11 @@ def regress(design: Design, prompts: np.ndarray, factors: np.ndarray, updates: i
         centre, sd = target.mean(), target.std()
         if sd > 1e-9:
             standard = (target - centre) / sd
-            fit = _fit_one(matrix, squares, blocks, standard, expected, updates, design.tuning)
+            fit = _fit_one(matrix, blocks, standard, expected, updates, design.tuning)
             coefficients[used, index] = fit.coefficients * sd
-            variances[:, index] = fit.priors[design.blocks] * sd**2
+            variances[:, index] = fit.priors[design.groups] * sd**2
             variances[used, index] = fit.variances * sd**2
-            unexplained[index] = fit.noise * sd**2
+            unexplained[index] = max(fit.noise * sd**2 - errors[index], fit.noise * sd**2 / 4)
         coefficients[-1, index] += centre
     return Regression(design, coefficients, variances, unexplained)
 
@@ -107,7 +132,6 @@ class _Fit:
 
 def _fit_one(
     matrix: sparse.csc_array,
-    squares: sparse.csc_array,
     blocks: np.ndarray,
     target: np.ndarray,
     expected: np.ndarray,
@@ -116,20 +140,20 @@ def _fit_one(
 ) -> _Fit:
     priors, noise = expected, 1 - np.sum(tuning.block_shares)
     coefficients = np.zeros(len(blocks))
-    model = ElasticNet(
-        l1_ratio=tuning.l1_ratio, fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3
-    )
+    model = ElasticNet(fit_intercept=False, warm_start=True, max_iter=60, tol=1e-3)
     for step in range(updates + 1):
         # Scaling a column by its prior sd turns one penalty into a penalty for each block.
         sd = np.sqrt(priors[blocks])
         scaled = matrix.copy()
         scaled.data *= np.repeat(sd, np.diff(matrix.indptr))
+        # Penalties that were estimated from sparse fits would grow until no example was left.
+        model.l1_ratio = tuning.l1_ratio if step == updates else tuning.update_l1_ratio
         model.alpha, model.coef_ = noise / len(target), coefficients / sd
         with warnings.catch_warnings():
             # The duality gap closes long after the coefficients have stopped moving.
             warnings.simplefilter("ignore", ConvergenceWarning)
             coefficients = model.fit(scaled, target, check_input=False).coef_ * sd
-        variances = _posterior_variances(matrix, squares, blocks, priors[blocks], noise)
+        variances = _posterior_variances(matrix, blocks, priors[blocks], noise)
         if step < updates:
             measured = np.bincount(blocks, 1 - variances / priors[blocks], len(priors))
             power = np.bincount(blocks, coefficients**2, len(priors))
@@ -140,28 +164,27 @@ def _fit_one(
 
 
 def _posterior_variances(
-    matrix: sparse.csc_array,
-    squares: sparse.csc_array,
-    blocks: np.ndarray,
-    priors: np.ndarray,
-    noise: float,
+    matrix: sparse.csc_array, blocks: np.ndarray, priors: np.ndarray, noise: float
 ) -> np.ndarray:
     """Variances under the ridge part of the penalty, in time linear in the prompts.
 
     To one example, the uncertain effects of a prompt's other examples are more noise, which a few
     rounds of message passing settle. The few dense columns are then solved exactly.
     """
-    split = np.searchsorted(blocks, _FEATURE)
-    ends = squares.indptr[: split + 1]
-    rows, columns = squares.indices[: ends[-1]], np.repeat(np.arange(split), np.diff(ends))
-    others = priors[columns]  # each entry's variance, given every prompt but its own
+    order = blocks == _ORDER
+    alone = (blocks < _FEATURE) | (order & (order.sum() > _MOST_SOLVED))
+    indicators, dense, count = matrix[:, alone], matrix[:, ~alone], alone.sum()
+    rows, columns = indicators.indices, np.repeat(np.arange(count), np.diff(indicators.indptr))
+    others = priors[alone][columns]  # each entry's variance, given every prompt but its own
     for _ in range(4):
         spread = noise + np.bincount(rows, others, matrix.shape[0])
         evidence = 1 / (spread[rows] - others)
-        precision = 1 / priors[:split] + np.bincount(columns, evidence, split)
+        precision = 1 / priors[alone] + np.bincount(columns, evidence, count)
         others = 1 / (precision[columns] - evidence)
-    dense = matrix[:, split:]
     gram = (dense.T @ (dense * (1 / spread)[:, None])).toarray()
-    return np.concatenate(
-        [1 / precision, np.linalg.inv(gram + np.diag(1 / priors[split:])).diagonal()]
-    )
+    variances = np.empty(len(priors))
+    variances[~alone] = np.linalg.inv(gram + np.diag(1 / priors[~alone])).diagonal()
+    # What the dense columns take from the prompts is not there for the examples.
+    left = max(1 - (1 - variances[~alone] / priors[~alone]).sum() / len(spread), 0)
+    variances[alone] = left / precision + (1 - left) * priors[alone]
+    return variances
