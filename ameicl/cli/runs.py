@@ -166,12 +166,12 @@ def evaluate(arguments: Namespace) -> None:
         encoding=arguments.encoding,
         budget=arguments.budget,
     )
-    print(
-        f"Stable set, {len(found['prompts'])} prompts on {found['rows']:,} rows: "
-        f"mean {objective_name(result)} "
-        f"{figure(result, found['mean'])}, std {found['std']:.1f}, "
-        f"worst {figure(result, found['worst'])}. Chosen prompt: {figure(result, found['chosen'])}."
-    )
+    size = f"{len(found['prompts'])} prompts on {found['rows']:,} rows"
+    print(f"Stable set, {objective_name(result)} of {size}:")
+    for name, part in (("In random order", found), ("In the chosen order", found["ordered"])):
+        mean, worst = figure(result, part["mean"]), figure(result, part["worst"])
+        print(f"  {name}: mean {mean}, std {part['std']:.1f}, worst {worst}.")
+    print(f"Chosen prompt: {figure(result, found['chosen'])}.")
     path = arguments.folder / "evaluations.jsonl"
     write_text(path, (path.read_text("utf-8") if path.exists() else "") + json.dumps(found) + "\n")
 

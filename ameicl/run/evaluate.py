@@ -18,7 +18,7 @@ from ameicl.scoring.apply import apply, tokens_for
 from ameicl.scoring.metrics import Metric
 from ameicl.scoring.progress import showing
 from ameicl.valuation.objectives import MEAN_SCORE, OBJECTIVES
-from ameicl.valuation.sampling import distinct_prompts
+from ameicl.valuation.sampling import distinct_prompts, ordered_prompts
 
 
 def spread(scores: list[float]) -> dict[str, float]:
@@ -36,7 +36,8 @@ def evaluate(
     encoding: str | None = None,
     budget: int | None = None,
 ) -> dict[str, Any]:
-    """Test different balanced prompts, in random order, from the stable set; and the chosen one."""
+    """Test the chosen prompt, and balanced ones from the stable set: in random order, and
+    (`ordered`) with their labels in the chosen prompt's order."""
     if prompts < 1:
         raise InputError("prompts must be at least 1")
     if not result.stable_set:
@@ -45,9 +46,11 @@ def evaluate(
     examples = [example for example in result.task.examples(table) if not is_empty(example)]
     labelled, stable = usable(examples, table.name), result.stable_set
     classes = classes_of(result.task, stable)
-    members = [np.flatnonzero(classes == label) for label in np.unique(classes)]
-    rng, shots = np.random.default_rng(seed), len(result.demonstrations)
-    drawn = [[stable[i] for i in p] for p in distinct_prompts(rng, members, shots, prompts)]
+    members = [np.flatnonzero(classes == label) for label in range(classes.max() + 1)]
+    rng, order = np.random.default_rng(seed), classes_of(result.task, result.demonstrations)
+    shuffled = distinct_prompts(rng, members, len(order), prompts)
+    ordered = ordered_prompts(rng, members, order, len(shuffled))
+    drawn = [[stable[i] for i in prompt] for prompt in (*shuffled, *ordered)]
     objective = OBJECTIVES[result.record.objective] if result.task.labels else MEAN_SCORE
     judge, work = metric or result.record.settings.metric, Labelling(examples, drawn, budget)
     with reopened(result, engine, judge, work=work) as (scorer, program, _):
@@ -58,6 +61,12 @@ def evaluate(
         tokens = len(programs) * tokens_for(scorer, program, examples)
         with showing(scorer, "Evaluating", tokens, progress):
             *scores, chosen = (apply(scorer, each, examples).score(objective) for each in programs)
-        about = {"model": scorer.engine.info.model, "test": table.name, "rows": len(labelled)}
+        about: dict[str, Any] = {
+            "model": scorer.engine.info.model,
+            "test": table.name,
+            "rows": len(labelled),
+        }
     about["objective"] = objective.name
+    scores, in_order = scores[: len(shuffled)], scores[len(shuffled) :]
+    about["ordered"] = spread(in_order) | {"prompts": in_order}
     return about | spread(scores) | {"chosen": chosen, "prompts": scores}

@@ -308,7 +308,7 @@ def test_a_chat_model_gets_its_own_template(monkeypatch):
 def test_evaluate(copy, files, tiny_run):
     assert run(["evaluate", str(copy), "--test", files[2]]) == 0
     found = json.loads((copy / "evaluations.jsonl").read_text())
-    assert len(found["prompts"]) == 50
+    assert len(found["prompts"]) == len(found["ordered"]["prompts"]) == 50
     assert (found["worst"], found["chosen"]) == (
         min(found["prompts"]),
         tiny_run.about["test"]["accuracy"],

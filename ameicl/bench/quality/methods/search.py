@@ -9,7 +9,7 @@ from ameicl.programs.embedding import load_embedder
 from ameicl.run.experiment import Experiment, Findings
 from ameicl.valuation.methods import Method, find_method
 from ameicl.valuation.paper import Paper
-from ameicl.valuation.sampling import balanced_prompts
+from ameicl.valuation.sampling import balanced_prompts, ordered_prompts
 
 
 def zero_shot(arena: Arena) -> Selection:
@@ -87,6 +87,10 @@ def selection_of(arena: Arena, found: Findings) -> Selection:
     arena, values = Arena(found.pool, arena.test, arena.settings, arena.protocol), found.values
     details = {"eps": values.eps, "signal": found.search.signal}
     chosen = arena.stable(values.stable_set, values.prompt, values.value, **details)
+    if values.stable_order is not None:
+        members, count = arena.problem.by_class(values.stable_set), arena.protocol.prompts
+        ordered = ordered_prompts(arena.rng("order"), members, values.stable_order, count)
+        chosen = replace(chosen, ordered=list(map(arena.demonstrations, ordered)))
     doubt = found.survey.doubt if found.survey else None
     return replace(chosen, stderr=values.stderr, doubt=doubt, eps=values.eps)
 
