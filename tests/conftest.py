@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,12 +26,9 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 else:  # `pytest -m gpu` must work on a GPU machine that has only pytest
     collect_ignore = [
-        "data",
-        "programs",
-        "run",
-        "valuation",
-        "engine/test_encoding.py",
-        "engine/test_engine.py",
+        str(path)
+        for path in Path(__file__).parent.rglob("test_*.py")
+        if path.name not in ("test_gpu.py", "test_kernels.py")
     ]
 
 

@@ -1,5 +1,8 @@
 """The engine on a GPU against itself on the CPU."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support import few_shot, tiny_model, tiny_tokenizer
@@ -20,3 +23,20 @@ def test_the_gpu_runs_triton_kernels(kind):
     assert "Triton" in engine.name
     np.testing.assert_allclose(got.logprobs, expected.logprobs, atol=1e-3)
     np.testing.assert_allclose(got.direction, expected.direction, atol=1e-2)
+
+
+_BARE = """
+import sys
+for name in sys.argv[1].split():
+    sys.modules[name] = None
+from ameicl.cli.main import run
+sys.exit(run(["bench", "gpu", "--shapes", "tiny", "--device", "cpu", "--out", sys.argv[2]]))
+"""
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_needs_little_beyond_transformers(tmp_path):
+    absent = "pydantic fastapi ray vllm openai xxhash psutil accelerate sentence_transformers numba"
+    command = [sys.executable, "-c", _BARE, absent, tmp_path / "out.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
