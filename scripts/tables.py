@@ -9,6 +9,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from scipy import stats
+
 from ameicl.bench import columns, figures, output
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -21,23 +24,48 @@ def records(pattern: str) -> list[dict[str, Any]]:
     return [record | {"model": record["model"].split("/")[-1]} for record in found]
 
 
+def _mean(numbers: list[float], sign: str = "") -> str:
+    """With the half-width of its 95% interval over seeds, if there are at least three."""
+    mean = f"{np.mean(numbers):{sign}.1f}"
+    if len(numbers) < 3:
+        return mean
+    return f"{mean} ± {stats.t.ppf(0.975, len(numbers) - 1) * stats.sem(numbers):.1f}"
+
+
 def quality() -> str:
-    rows: dict[tuple[str, str], dict[str, Any]] = {}
-    for record in records("quality"):
-        row = rows.setdefault((record["task"], record["model"]), dict(record))
-        row[record["method"]] = record["single"]
-        if record["method"] == "adaptive":
-            seeds = record.get("singles", [record["single"]])
-            row |= {"tokens": record["tokens"], "by_seed": ", ".join(f"{s:.1f}" for s in seeds)}
-    lines = [row | {"lead": row["adaptive"] - row["best-of-n"]} for row in rows.values()]
-    shown = {"best-of-n": ".1f", "adaptive": ".1f", "lead": "+.1f"}
-    mean = {name: sum(line[name] for line in lines) / len(lines) for name in shown}
-    formats = {"task": "", "model": "", "tokens": columns.COMPARE["tokens"], **shown, "by_seed": ""}
-    return output.table([*lines, {"task": "mean", **mean}], formats)
+    lines = []
+    for ours, plain in zip(*[iter(records("quality-*"))] * 2, strict=True):
+        singles = [[run["single"] for run in each["runs"]] for each in (ours, plain)]
+        lines.append(
+            ours
+            | {"seeds": len(singles[0]), "adaptive": _mean(singles[0]), "best-of-n": _mean(singles[1])}
+            | {"lead": _mean(list(np.subtract(*singles)), "+"), "worst_seed": min(singles[0])}
+        )
+    shown = dict.fromkeys(("seeds", "best-of-n", "adaptive", "lead"), ">") | {"worst_seed": ".1f"}
+    return output.table(lines, {"task": "", "model": "", "tokens": ",.0f", **shown})
 
 
-def comparison(task: str) -> str:
-    return output.filled_table(records(f"compare-{task}"), columns.COMPARE)
+def _all_methods() -> list[dict[str, Any]]:
+    return records("compare-sst2") + records("quality-sst2")[::-1]
+
+
+def comparison() -> str:
+    return output.filled_table(_all_methods(), columns.COMPARE)
+
+
+def modes(case: str, *names: str) -> str:
+    """A line for each task and model, over its seeds."""
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for record in records(f"modes-{case}"):
+        if "tfidf" in record:
+            record["lead"] = record["accuracy"] - max(record["tfidf"], record["minilm"])
+        groups.setdefault((record["task"], record["model"]), []).append(record)
+    lines = [
+        {"task": task, "model": model, "seeds": len(own)}
+        | {name: _mean([record[name] for record in own]).removesuffix(" ± 0.0") for name in names}
+        for (task, model), own in groups.items()
+    ]
+    return output.table(lines, {"task": "", "model": ""} | dict.fromkeys(("seeds", *names), ">"))
 
 
 def values(name: str) -> str:
@@ -80,7 +108,7 @@ def serving() -> str:
     return output.table(named, formats)
 
 
-TABLES = {f.__name__: f for f in (quality, comparison, values, cost, speed, serving)}
+TABLES = {f.__name__: f for f in (quality, comparison, modes, values, cost, speed, serving)}
 
 
 def filled(marked: re.Match[str]) -> str:
@@ -89,11 +117,7 @@ def filled(marked: re.Match[str]) -> str:
 
 
 def draw(path: Path) -> None:
-    rows = [
-        figures.accuracy_against_cost(records(f"compare-{task}"), f"{title}, gpt2")
-        for task, title in (("sst2", "SST-2"), ("subj", "Subj (a small sample)"))
-    ]
-    figures.save(path, *rows)
+    figures.save(path, figures.accuracy_against_cost(_all_methods(), "SST-2, gpt2"))
 
 
 if __name__ == "__main__":

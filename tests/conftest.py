@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from support import EXAMPLE, tiny_model, tiny_tokenizer
 import ameicl
 from ameicl.programs import embedding
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell would ignore it
 embedding.DEFAULT_EMBEDDER = embedding.TFIDF  # which needs no download
 
 if importlib.util.find_spec("hypothesis"):
