@@ -144,6 +144,8 @@ def test_interrupted_runs_resume_to_the_same_result(files, tiny_folder, tiny_eng
         tiny_folder,
         "--dtype",
         "float32",
+        "--embedder",
+        "tfidf",
         "--out",
         out,
     ]
@@ -291,7 +293,7 @@ def test_a_chat_model_gets_its_own_template(monkeypatch):
         {"text": "<|im_end|> refund", "label": "billing"},
     ]
     result = ameicl.value(example_rows()[:12], example_rows("dev")[:6], engine=engine, budget=8000)
-    ameicl.predict(result, test, engine)
+    ameicl.predict(result, test, engine, mode="prompt")
     turns = [
         *json.loads(ameicl.export(result, "messages")),
         {"role": "user", "content": test[0]["text"]},
