@@ -34,9 +34,21 @@ else:  # `pytest -m gpu` must work on a GPU machine that has only pytest
     ]
 
 
+# `-m quick`: these, less their slow tests, download nothing and take under a minute together.
+QUICK = (
+    *("data/", "programs/", "scoring/", "reporting/", "kernels/test_linear", "bench/test_methods"),
+    *("engine/test_chat", "engine/test_states", "run/test_predict", "run/test_other_engines"),
+    *(f"valuation/test_{name}" for name in ("objectives", "paper", "sampling", "surrogate")),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     missing = {"gpu": not torch.cuda.is_available(), "vllm": not importlib.util.find_spec("vllm")}
     for item in items:
+        name = item.path.relative_to(Path(__file__).parent).as_posix()
+        if name.startswith(QUICK) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.quick)
         for mark, is_missing in missing.items():
             if is_missing and item.get_closest_marker(mark):
                 item.add_marker(pytest.mark.skip(reason=f"needs {mark}"))
