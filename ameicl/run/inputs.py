@@ -74,7 +74,9 @@ def read_inputs(
     test_rows = task.examples(test_table) if test_table else None
     if test_table and test_rows:
         usable(test_rows, test_table.name)
-    baseline = None if settings.baseline is None else read_baseline(settings.baseline)
+    baseline = (
+        None if settings.baseline is None else read_baseline(settings.baseline, settings.encoding)
+    )
     return Inputs(splits, test_rows, baseline)
 
 
