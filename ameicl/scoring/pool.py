@@ -56,7 +56,7 @@ class FittedPool:
     shortened: int
     body_sizes: np.ndarray  # tokens of the candidates, then of the dev rows
     answer_sizes: np.ndarray
-    # A default budget counts necessary tokens, so that every engine runs the same experiment. A
+    # A default budget counts necessary tokens, so that it buys as many scores on every engine. A
     # stated one counts the engine's own.
     counts_necessary: bool = True
     # The classes of examples that have left the pool, by key. Old prompts still show them.

@@ -99,12 +99,14 @@ def test_more_prompts_than_the_server_queues(server, reference):
     np.testing.assert_allclose(server.run(job).logprobs, reference.run(job).logprobs, atol=1e-3)
 
 
-def test_a_whole_valuation_runs_the_same_experiment(server, reference):
+def test_a_whole_valuation_runs_the_same_experiment(server, reference, monkeypatch):
+    # A readout on hidden states would doubt other labels, and so steer the search otherwise.
+    monkeypatch.setattr(reference, "has_hidden_states", False)
     pool, dev = example_rows()[:24], example_rows("dev")[:6]
     got, expected = (ameicl.value(pool, dev, engine=each) for each in (server, reference))
     assert got.prompt == expected.prompt
     np.testing.assert_allclose(got.values.generalization, expected.values.generalization, atol=0.05)
-    assert got.values.robustness.corr(expected.values.robustness) > 0.5
+    assert got.values.robustness.corr(expected.values.robustness) > 0.99
     assert ameicl.value(pool, dev, engine=server, budget=25_000).tokens <= 25_000
 
 
