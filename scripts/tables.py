@@ -117,7 +117,9 @@ def filled(marked: re.Match[str]) -> str:
 
 
 def draw(path: Path) -> None:
-    figures.save(path, figures.accuracy_against_cost(_all_methods(), "SST-2, gpt2"))
+    # Only one method has figures in its own order, which is too few for a panel.
+    shown = [record | {"ordered_mean": None} for record in _all_methods()]
+    figures.save(path, figures.accuracy_against_cost(shown, "SST-2, gpt2"))
 
 
 if __name__ == "__main__":
