@@ -83,6 +83,16 @@ def default_predict(task: str, seed: int) -> dict[str, Any]:
     return figures | simple_classifiers(task)
 
 
+def whole_run(seed: int) -> dict[str, Any]:
+    """A default run on SST-2: its fixed prompt with no offsets, and its default mode."""
+    pool, dev, test = files("sst2")
+    result = ameicl.value(pool, dev, engine=engine(GPT2), seed=seed, progress=False)
+    return {
+        name: ameicl.predict(result, test, engine(GPT2), offsets, False).accuracy
+        for name, offsets in (("prompt", False), ("best", True))
+    }
+
+
 def neighbours(model: str, seed: int) -> dict[str, Any]:
     result = without_search("banking77", model, seed)
     queries = result.task.examples(read_table(files("banking77")[2], "test"))
@@ -139,6 +149,8 @@ def lines(case: str) -> Iterator[tuple[dict[str, str], Any]]:
     """What each line of a case is about, and the function that measures it for a seed."""
     if case == "default":
         yield from (({"task": t, "model": GPT2}, partial(default_predict, t)) for t in TASKS)
+    elif case == "whole":
+        yield {"task": "sst2", "model": GPT2}, whole_run
     elif case == "neighbours":
         models = (GPT2, SMOL.format("360M"))
         yield from (({"task": "banking77", "model": m}, partial(neighbours, m)) for m in models)
