@@ -38,7 +38,11 @@ def quality() -> str:
         singles = [[run["single"] for run in each["runs"]] for each in (ours, plain)]
         lines.append(
             ours
-            | {"seeds": len(singles[0]), "adaptive": _mean(singles[0]), "best-of-n": _mean(singles[1])}
+            | {
+                "seeds": len(singles[0]),
+                "adaptive": _mean(singles[0]),
+                "best-of-n": _mean(singles[1]),
+            }
             | {"lead": _mean(list(np.subtract(*singles)), "+"), "worst_seed": min(singles[0])}
         )
     shown = dict.fromkeys(("seeds", "best-of-n", "adaptive", "lead"), ">") | {"worst_seed": ".1f"}

@@ -10,6 +10,7 @@ from support import few_shot, plain_scores, tiny_model, tiny_tokenizer, tree_cas
 
 from ameicl.engine.hf import choice
 from ameicl.engine.hf.engine import HFEngine
+from ameicl.engine.hf.lanes import Lanes
 from ameicl.kernels import REFERENCE, attention, triton_kernels
 
 LABELS = [" billing", " shipping problem"]
@@ -77,6 +78,7 @@ def test_a_head_kernel_that_fails_at_size_is_dropped_aloud(rows, labels, monkeyp
 def test_the_triton_kernels_pass_the_probe(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(choice, "_kernels", lambda trunk: [triton_kernels()])
+    monkeypatch.setattr(Lanes, "count", 1)  # as on a GPU; the interpreter is not thread-safe
     engine, _ = check_exact(lambda: tiny_model("gemma2"), *few_shot(1, 2, 1), pass_tokens=64)
     assert "Triton" in engine.name
 
