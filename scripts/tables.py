@@ -32,19 +32,19 @@ def _mean(numbers: list[float], sign: str = "") -> str:
     return f"{mean} ± {stats.t.ppf(0.975, len(numbers) - 1) * stats.sem(numbers):.1f}"
 
 
+def _singles(record: dict[str, Any]) -> list[float]:
+    return [run["single"] for run in record["runs"]]
+
+
 def quality() -> str:
+    found = {(each["task"], each["model"], each["method"]): each for each in records("quality-*")}
     lines = []
-    for ours, plain in zip(*[iter(records("quality-*"))] * 2, strict=True):
-        singles = [[run["single"] for run in each["runs"]] for each in (ours, plain)]
-        lines.append(
-            ours
-            | {
-                "seeds": len(singles[0]),
-                "adaptive": _mean(singles[0]),
-                "best-of-n": _mean(singles[1]),
-            }
-            | {"lead": _mean(list(np.subtract(*singles)), "+"), "worst_seed": min(singles[0])}
-        )
+    for task, model in dict.fromkeys(key[:2] for key in found):
+        adaptive = found[task, model, "adaptive"]
+        ours, plain = _singles(adaptive), _singles(found[task, model, "best-of-n"])
+        means = {"adaptive": _mean(ours), "best-of-n": _mean(plain)}
+        lead = _mean(list(np.subtract(ours, plain)), "+")
+        lines.append(adaptive | means | {"seeds": len(ours), "lead": lead, "worst_seed": min(ours)})
     shown = dict.fromkeys(("seeds", "best-of-n", "adaptive", "lead"), ">") | {"worst_seed": ".1f"}
     return output.table(lines, {"task": "", "model": "", "tokens": ",.0f", **shown})
 
